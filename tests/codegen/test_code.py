@@ -85,6 +85,6 @@ LARGE = {
 @pytest.mark.parametrize("name", LARGE)
 def test_large_layers_have_work_for_many_cores(name):
     make, shape = LARGE[name]
-    with settings.environment("avx512", checking=False):
+    with settings.environment("avx512", checking=False), settings.on_cores(64):
         found = calls(make(), np.zeros(shape, np.float32), prepared=False)
     assert min(call.items for text, call in found if text != "transpose") >= 64

@@ -26,6 +26,11 @@ FAMILIES = {
     ),
     "matmul": (lambda: nn.Linear(67) >> nn.Tanh(), (301, 35), {"matmul", "weight_gradient"}),
     "sparse matmul": (lambda: nn.ReLU() >> nn.Linear(1027), (1, 515), {"sparse_product"}),
+    "sparse convolution": (
+        lambda: nn.ReLU() >> nn.Conv2d(189, (3, 2), stride=2, padding=1, dilation=(1, 2)),
+        (3, 147, 9, 12),
+        {"sparse_convolution"},
+    ),
     "strided": (lambda: nn.Conv2d(19, 3, stride=2, padding=1), (2, 17, 9, 11), {"convolution"}),
     "grouped": (lambda: nn.Conv2d(18, 2, dilation=2, groups=2), (2, 10, 7, 6), {"convolution"}),
     "few channels": (lambda: nn.Conv2d(2, 5), (3, 3, 13, 23), {"planar_convolution"}),
@@ -59,12 +64,15 @@ FAMILIES = {
 }
 
 
-def check(model, x, kernels):
-    reached = {call.kernel.__name__ for b in (False, True) for _, call in calls(model, x, b)}
-    assert kernels <= reached
+def check(make, x, kernels):
+    """The results are right, and have the same bits on any number of threads and of cores."""
     runs = []
     for count in settings.THREADS:
-        with settings.on_threads(count):
+        lm.seed(0)
+        with settings.on_threads(count), settings.on_cores(count * count):
+            model = make()
+            reached = {c.kernel.__name__ for b in (False, True) for _, c in calls(model, x, b)}
+            assert kernels <= reached
             runs.append(passes(model, x))
     for expected, first, *others in zip(passes(model, x, "numpy"), *runs, strict=True):
         assert distance(first, expected) < TOLERANCE
@@ -76,12 +84,12 @@ def check(model, x, kernels):
 def test_family(family, target):
     make, shape, kernels = FAMILIES[family]
     with settings.environment(target), settings.finely_cut():
-        check(make(), normal(*shape), kernels)
+        check(make, normal(*shape), kernels)
 
 
 def test_paired_products():
     with settings.environment("avx512-amd"), settings.finely_cut():
-        check(nn.Linear(515), normal(301, 517), {"paired_convolution"})
+        check(lambda: nn.Linear(515), normal(301, 517), {"paired_convolution"})
 
 
 def test_winners_of_one_spare_channel_stay_in_their_pixel():

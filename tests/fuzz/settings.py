@@ -1,13 +1,16 @@
 """The ways in which the compiler is varied. None of them may change a result."""
 
+import math
 import os
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 from unittest import mock
 
 import lamina as lm
 from lamina import backends
-from lamina.backends.cpu import calls, compiler, fusion, layout, plan, target, threads
+from lamina.backends.cpu import calls, compiler, fusion, layout, plan, selection, target, threads
 from lamina.backends.cpu.kernels import pairs
+from lamina.backends.cpu.kernels.sparse import convolution as sparse
 from lamina.backends.cpu.kernels.winograd import choice
 from lamina.ir import passes
 
@@ -40,6 +43,20 @@ def without_passes():
 def finely_cut():
     """Small graphs are shared among threads as large ones are."""
     return replaced((calls, "ITEM_CYCLES", 100), (plan, "WAKING_CYCLES", 0))
+
+
+def on_cores(count):
+    """Plans are made as for a machine with this many."""
+    return replaced((calls, "machine", SimpleNamespace(available_cores=lambda: count)))
+
+
+def many_cores():
+    return on_cores(64)
+
+
+def eager_skipping():
+    """Every product skips zeros, as those after a rectifier do."""
+    return replaced((selection, "density", lambda x: 0.5), (sparse, "cycles", lambda *_: -math.inf))
 
 
 def eager_pairs():

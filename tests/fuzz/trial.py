@@ -42,6 +42,8 @@ class Trial:
                 (settings.finely_cut, 0.7),
                 (settings.small_caches, 0.3),
                 (settings.eager_pairs, 0.7),
+                (settings.eager_skipping, 0.3),
+                (settings.many_cores, 0.6),
             )
             if fixed.random() < probability
         ]

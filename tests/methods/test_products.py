@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from layers.comparison import normal
 
+import lamina as lm
 from lamina import nn
 from methods.reference import assert_near, check_both_passes, methods
 
@@ -87,3 +88,29 @@ def test_one_row_skips_zeros_but_not_weights_that_are_not_finite(target, shift, 
     assert "sparse" in methods(model, x)
     with np.errstate(invalid="ignore"):
         assert_near(model(x), model(np.float64(x), backend="numpy"), 1e-3)
+
+
+@pytest.mark.parametrize("target", ["avx512", "avx2", "neon"])
+@pytest.mark.parametrize("shift", [0, 9, -9])
+def test_many_rows_skip_zeros_but_nothing_that_is_not_finite(target, shift, monkeypatch):
+    monkeypatch.setenv("LAMINA_TARGET", target)
+    x, weight = normal(67, 201) + shift, normal(250, 201)
+    weight[5, 200], weight[249, 70], x[66, 64], x[3, 0] = np.inf, np.nan, np.inf, np.nan
+    model = nn.ReLU() >> nn.Linear(250, weight_init=weight)
+    assert "sparse" in methods(model, x)
+    with np.errstate(invalid="ignore"):
+        assert_near(model(x), model(np.float64(x), backend="numpy"))
+
+
+def test_a_bottleneck_skips_zeros_in_training_too():
+    def normalized(channels, size, stride=1):
+        return nn.Conv2d(channels, size, stride=stride, padding=size // 2) >> nn.BatchNorm()
+
+    model = nn.ReLU() >> normalized(128, 3, stride=2) >> nn.ReLU() >> normalized(256, 1)
+    x = normal(4, 70, 13, 15)
+    assert methods(model, x, backward=True).count("sparse") == 2
+    found = (
+        lm.forward_backward(model, given, normal(4, 256, 7, 8), backend=backend)
+        for given, backend in ((x, "cpu"), (np.float64(x), "numpy"))
+    )
+    assert_near(*[(y, slopes) for y, slopes, _ in found])

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lamina import machine
 from lamina.backends.cpu import jit
 from lamina.backends.cpu.buffers import Address, Buffer, Runtime, Strided, runtime
 from lamina.backends.cpu.control import define
@@ -24,6 +25,7 @@ from lamina.backends.cpu.target import Target
 from lamina.ir.context import Origin
 from lamina.ir.dtypes import FLOAT, INT
 from lamina.ir.graph import Node
+from lamina.rounding import divide_up
 
 SCRATCH_BYTES = 4 << 20
 """The working memory of each thread."""
@@ -160,6 +162,9 @@ class Builder:
         self.target, self.slots = target, slots
         self.entries: list[Entry] = []
         self.origins: tuple[Origin, ...] = ()
+        cores = machine.available_cores()
+        self.enough_items = cores * divide_up(cores, 2)
+        """The more cores, the likelier that one is slow, and that others must take its items."""
         self.turn: Runtime | None = None
         """Within a loop, the number of the step."""
         self._fixed_extents = {0, 1, *fixed_extents}

@@ -13,6 +13,7 @@ from lamina.backends.cpu.language import (
     Pointer,
     Value,
     as_value,
+    call,
     emitting,
     instruction,
     is_static,
@@ -22,7 +23,7 @@ from lamina.backends.cpu.language import (
 )
 from lamina.backends.cpu.target import Target
 from lamina.ir import context
-from lamina.ir.dtypes import BOOL, FLOAT
+from lamina.ir.dtypes import BOOL, FLOAT, INT
 
 
 def define(name: str, header: str, target: Target, body: Callable[[], None]) -> str:
@@ -116,6 +117,16 @@ def loop(start: Index, stop: Index, step: Index = 1) -> Iterator[Index]:
         yield index
         counter.value = following = index + step
         leave_if(following >= stop)
+
+
+def set_bits(word: Value) -> Iterator[Value]:
+    """The positions of the ones in `word`, from the lowest."""
+    left = Variable(word)
+    with when(word.differs(0)), forever() as leave_if:
+        bits = left.value
+        yield Value(call("llvm.cttz.i64", "i64", bits, literal(1, BOOL)), INT)
+        left.value = rest = bits & (bits.view(np.uint64) - 1).view(INT)
+        leave_if(rest.equals(0))
 
 
 def whole_part(extent: Index, unit: int) -> Index:

@@ -196,6 +196,11 @@ class Value:
         """Whether some lane of this vector of truths is true."""
         return Value(call(f"llvm.vector.reduce.or.{self.suffix}", "i1", self), BOOL)
 
+    def bits(self) -> Value:
+        """This vector of truths as a word, with its first lane in the lowest bit."""
+        packed = instruction(f"bitcast {self} to i{self.lanes}")
+        return Value(instruction(f"zext i{self.lanes} {packed} to i64"), INT)
+
     def folded(self, combine: Callable[[Value, Value], Value]) -> Value:
         """The scalar that combining all lanes gives, in a fixed order."""
         if self.lanes == 1:

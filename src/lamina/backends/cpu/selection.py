@@ -6,7 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from lamina.backends.cpu.calls import item_count
-from lamina.backends.cpu.kernels import pairs, sparse
+from lamina.backends.cpu.density import density
+from lamina.backends.cpu.kernels import pairs
 from lamina.backends.cpu.kernels.channelwise import (
     CHOSEN,
     MAXIMUM,
@@ -20,6 +21,8 @@ from lamina.backends.cpu.kernels.convolution import DirectConvolution, DirectWei
 from lamina.backends.cpu.kernels.geometry import POINT
 from lamina.backends.cpu.kernels.matmul import Product
 from lamina.backends.cpu.kernels.planar import PlanarConvolution
+from lamina.backends.cpu.kernels.sparse import convolution as sparse
+from lamina.backends.cpu.kernels.sparse import row as sparse_row
 from lamina.backends.cpu.kernels.tile import Form, Pack, panel_vectors, runs_down
 from lamina.backends.cpu.kernels.winograd import choice as winograd
 from lamina.backends.cpu.kernels.winograd.lattice import Lattice
@@ -32,7 +35,6 @@ from lamina.ir.primitives.convolution import (
     ConvolutionWeightGradient,
     TransposedConvolution,
 )
-from lamina.ir.primitives.elementwise import Elementwise
 from lamina.ir.primitives.host import HostCall
 from lamina.ir.primitives.indexing import ReplaceRows
 from lamina.ir.primitives.matmul import MatMul, flipped
@@ -40,7 +42,6 @@ from lamina.ir.primitives.movement import (
     Concatenate,
     Slice,
     Transpose,
-    View,
     broadcast,
     full,
     inverse,
@@ -56,12 +57,19 @@ from lamina.memory import SLACK
 from lamina.rounding import divide_up
 from lamina.tables import Activity
 
+PLAIN_CYCLES = 0.57
+"""What a vector's multiply-add takes in a plain product, with its share of all else."""
+
 
 class Selection:
     """The rule that replaces a graph's heavy primitives. `fixed` tensors are prepared ahead."""
 
-    def __init__(self, graph: Graph, target: Target, fixed: Container[Tensor]) -> None:
+    def __init__(
+        self, graph: Graph, target: Target, fixed: Container[Tensor], in_loop: bool = False
+    ) -> None:
         self.users, self.target, self.fixed = graph.users, target, fixed
+        self.in_loop = in_loop
+        """There, products keep to one method, so that no new length needs a new kernel."""
 
     def __call__(self, node: Node, inputs: list[Tensor]) -> Activity:
         operator = node.operator
@@ -153,24 +161,43 @@ class Selection:
             and fixed
             and b.ndim == 2
             and not runs_down(b)
-            and _is_rectified(a)
-            and sparse.pays(self.target, *b.shape)
+            and density(a) < 1
+            and sparse_row.pays(self.target, *b.shape)
         ):
-            return sparse.SparseProduct()(a, b, (b * 0).sum(1))
+            return sparse_row.SparseProduct()(a, b, _probes(b))
         if (
             b.ndim == 2
             and not runs_down(a)
-            and (y := self._paired(a, b, POINT, rows, fixed)) is not None
+            and (y := self._shortened(a, b, POINT, rows, fixed)) is not None
         ):
             return y
         right, form = self._panels(b, rows, fixed)
         return Product(form)(a, right)
 
-    def _paired(self, x: Tensor, matrix: Tensor, windows: Windows, rows: int, fixed: bool) -> Any:
-        if not pairs.pays(self.target, rows, len(matrix), matrix.shape[1], fixed):
+    def _sparse_cycles(self, x: Tensor, weight: Tensor, rows: int, fixed: bool) -> float:
+        if self.in_loop or (share := density(x)) == 1:
+            return math.inf
+        channels, columns = x.shape[-1], weight.shape[-1]
+        taps, packing = weight.size // (channels * columns), 3 * weight.size / self.target.lanes
+        return sparse.cycles(self.target, rows, taps, channels, columns, share) + packing * (
+            not fixed
+        )
+
+    def _shortened(
+        self, x: Tensor, matrix: Tensor, windows: Windows, rows: int, fixed: bool
+    ) -> Any:
+        """A product by one of the methods that multiply less, if any of them pays."""
+        depth, columns = matrix.shape
+        plain = rows * depth * divide_up(columns, self.target.lanes) * PLAIN_CYCLES
+        if self._sparse_cycles(x, matrix, rows, fixed) < plain:
+            form = Form(columns, sparse.panel_vectors(self.target, columns), True)
+            packed = Pack(form.vectors * self.target.lanes)(matrix)
+            return sparse.SparseConvolution(windows, form)(x, packed, _probes(matrix))
+        if self.in_loop or not pairs.pays(self.target, rows, depth, columns, fixed):
             return None
-        panels = pairs.balanced_panels(self.target, matrix)
-        return pairs.PairedConvolution(windows, matrix.shape[1])(x, panels)
+        return pairs.PairedConvolution(windows, columns)(
+            x, pairs.balanced_panels(self.target, matrix)
+        )
 
     def convolution(
         self, x: Tensor, weight: Tensor, windows: Windows, groups: int, fixed: bool
@@ -190,7 +217,7 @@ class Selection:
                 return y
         if groups == 1 and depth >= self.target.lanes:
             rows, matrix = math.prod(slid_shape(windows, x.shape, 1)), weight.reshape(-1, outputs)
-            if (y := self._paired(x, matrix, windows, rows, fixed)) is not None:
+            if (y := self._shortened(x, matrix, windows, rows, fixed)) is not None:
                 return y
         if depth < self.target.lanes:  # short taps would not repay a test for padding each
             x, windows = _padded(x, windows)
@@ -209,7 +236,10 @@ class Selection:
             planes = pad(x.transpose(0, 3, 1, 2), ((0, 0), (0, 0), *margins))
             return PlanarConvolution(_unpadded(windows))(planes, weight)
         lattice = Lattice(x.shape, windows)
-        y = winograd.convolve(self.target, lattice.split(x), weight, lattice.dense, fixed, guard)
+        rival = self._sparse_cycles(x, weight, math.prod(slid_shape(windows, x.shape, 1)), fixed)
+        y = winograd.convolve(
+            self.target, lattice.split(x), weight, lattice.dense, fixed, guard, rival
+        )
         return y if y is None else lattice.merged(y)
 
     def _mixes_lanes(self, depth: int, outputs: int, groups: int) -> bool:
@@ -295,15 +325,11 @@ def _selected(body: Body, target: Target, *orders: Order | None) -> Body:
     if any(isinstance(node.operator, Transpose) for node in body.graph.nodes):
         body = body.rewritten(choose_layouts(body.graph))
     fixed = body.graph.users.keys() - body.varying.keys()
-    plain = target._replace(adders=False)  # so that no new length needs a new kernel
-    return body.rewritten(body.graph.rewrite(Selection(body.graph, plain, fixed)))
+    return body.rewritten(body.graph.rewrite(Selection(body.graph, target, fixed, in_loop=True)))
 
 
-def _is_rectified(x: Tensor) -> bool:
-    """Whether many of its elements are likely to be zero."""
-    while isinstance(x.node.operator, View) or x.node.operator == Elementwise("minimum"):
-        x = x.node.inputs[0]
-    return x.node.operator in (Elementwise("relu"), Elementwise("maximum"))
+def _probes(matrix: Tensor) -> Tensor:
+    return (matrix * 0).sum(1)
 
 
 def _repeated(x: Tensor, times: int) -> Tensor:

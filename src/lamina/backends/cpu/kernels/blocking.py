@@ -4,14 +4,16 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from lamina.backends.cpu.buffers import runtime
-from lamina.backends.cpu.calls import item_count
+from lamina.backends.cpu.calls import Builder, item_count
 from lamina.backends.cpu.control import loop
+from lamina.backends.cpu.kernels.formula import Formula
 from lamina.backends.cpu.kernels.tile import Pace, TileShape
 from lamina.backends.cpu.language import Index, Value, least, select
-from lamina.backends.cpu.target import Target
 from lamina.rounding import divide_up, round_up
 
 MOST_BLOCK_ROWS = 1024
+LEAST_BLOCK_ROWS = 24
+"""Fewer would not repay reading the weights once more."""
 
 
 class Split(NamedTuple):
@@ -68,27 +70,30 @@ class Cut(NamedTuple):
 
 
 def cut(
-    target: Target,
+    builder: Builder,
     tile: TileShape,
-    matrices: int,
-    rows: int,
-    columns: int,
-    depth: int,
+    extents: tuple[int, int, int, int],
     row_bytes: int,
-    repeated: bool = False,
+    formula: Formula,
     least_columns: int = 1,
 ) -> Cut:
     """Blocks whose left rows, of `row_bytes` each, stay in the second cache beside a panel.
 
-    A `repeated` product runs in a loop, where each thread keeps its panels in its own cache.
+    `extents` are the matrices, rows, depth and columns. Few cores get few items, which is faster
+    and gives the same bits. Only if the epilogue's `formula` sums over blocks of rows must those
+    follow from the shapes alone.
     """
+    target, (matrices, rows, depth, columns) = builder.target, extents
     width, weight_bytes = tile.vectors * target.lanes, 4 * depth * columns
     tiles, panels = divide_up(rows, tile.rows), divide_up(columns, width)
     # With few rows, reading the panel from the second cache takes longer than the products.
     cycles = matrices * panels * tile.vectors * max(rows, 4) * (depth / 2 + 4)
     wanted = divide_up(item_count(cycles, 64), matrices)
-    if repeated and tiles == 1:  # sharing a step costs a microsecond, so only if the cache gains
+    if builder.turn is not None and tiles == 1:
+        # Sharing a loop's step costs a microsecond, so only if each thread's panels stay cached.
         wanted = min(divide_up(weight_bytes, target.level2 // 2), 16)
+    useful, folds = divide_up(builder.enough_items, matrices), formula.folds and tiles > 1
+    wanted = wanted if folds else min(wanted, useful)
     fitting = min(target.level2 // 2 // row_bytes, MOST_BLOCK_ROWS) // tile.rows
     row_blocks = divide_up(tiles, max(fitting, 1))
     most = min(panels, divide_up(columns, least_columns))
@@ -97,14 +102,23 @@ def cut(
     by_panels = weight_bytes > rows * (row_bytes + 4 * columns)
     if by_panels or weight_bytes > target.level2 // 2:
         row_blocks = max(row_blocks, min(1 if by_panels else 2, tiles, wanted))
-        panel_blocks = _even(min(most, divide_up(wanted, row_blocks)))
+        panel_blocks = min(most, divide_up(wanted, row_blocks))
+        if panel_blocks > 1 and panels in (3, 5, 7) and tiles > 3:
+            panel_blocks = panels  # threads will share the middle one by rows
+            row_blocks = round_up(row_blocks, 2)
+        else:
+            panel_blocks = _even(panel_blocks)
         if weight_bytes <= panel_blocks * target.level2 // 2 or panel_blocks == 1:
             row_blocks = max(row_blocks, min(tiles // 2, min(wanted, 8) // panel_blocks))
+        if not folds:
+            row_blocks = max(row_blocks, min(rows // LEAST_BLOCK_ROWS, wanted // panel_blocks))
     else:
         row_blocks = max(row_blocks, _even(min(tiles, round_up(row_blocks, wanted))))
         panel_blocks = min(most, wanted // row_blocks) or 1
     if matrices * panel_blocks % 2 and 1 < row_blocks < tiles:
         row_blocks = round_up(row_blocks, 2)
+    if matrices * row_blocks % 2 == 0 and not by_panels:
+        panel_blocks = min(panel_blocks, divide_up(useful, row_blocks))
     periods = (1, row_blocks) if by_panels else (panel_blocks, 1)
     splits = zip((tiles, panels), (row_blocks, panel_blocks), periods, strict=True)
     blocking = Blocking(runtime(rows), tile.rows, *[Split(*map(runtime, s)) for s in splits])

@@ -141,7 +141,8 @@ class DirectConvolution(Producer):
         rows = x.shape[0] * math.prod(map(divide_up, extents, [axis.phases for axis in sweeps]))
         shape = tile_shape(target, rows, self.form.vectors)
         row_bytes = 4 * depth * min(taps, math.prod(axis.pitch for axis in sweeps))
-        work = cut(target, shape, groups.size, rows, self.form.columns, taps * depth, row_bytes)
+        product = (groups.size, rows, taps * depth, self.form.columns)
+        work = cut(builder, shape, product, row_bytes, epilogue.formula)
         padded = transposed or any(w.before or w.after for w in self.windows)
         with epilogue.bound(builder, work.row_blocks) as patch:
             builder.launch(

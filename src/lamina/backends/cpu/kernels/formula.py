@@ -65,6 +65,10 @@ class Formula(NamedTuple):
         """About how many instructions a vector takes."""
         return sum(cost(step.function) for step in self.steps) + len(self.results)
 
+    @property
+    def folds(self) -> bool:
+        return any(result.fold for result in self.results)
+
     def __str__(self) -> str:
         names = [step.function for step in self.steps if step.function in _FUNCTIONS]
         folds = [f"reduce {result.fold}" for result in self.results if result.fold]

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from lamina.backends.cpu.buffers import Strided, runtime
@@ -123,6 +123,18 @@ class Sweep(NamedTuple):
         if self.phases == 1:
             return tap, cell, cell.within(extent)
         return least(tap, self.size - 1), cell, cell.within(extent) & (tap < self.size)
+
+
+def window_pixels(
+    source: Images, sweeps: Sequence[Sweep], place: Place, outside: Pointer
+) -> Iterator[tuple[Index, Pointer]]:
+    """Each tap of the output at `place`, and the pixel under it or else `outside`."""
+    (rows, columns), (image, top, left) = sweeps, place
+    for i in loop(0, rows.size):
+        _, y, down = rows.reach(top, i, source.height)
+        for j in loop(0, columns.size):
+            _, x, across = columns.reach(left, j, source.width)
+            yield i * columns.size + j, select(down & across, source.at(image, y, x), outside)
 
 
 def sweep(window: Window, outputs: int, transposed: bool) -> Sweep:

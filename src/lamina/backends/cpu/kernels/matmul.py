@@ -113,8 +113,8 @@ class Product(Producer):
         batch, rows = broadcast_shapes(a.shape[:-2], matrices.shape), a.shape[-2]
         a = a.broadcast((*batch, rows, depth))
         count, shape = math.prod(batch), tallest_tile(target, self.form.vectors)
-        repeated = builder.turn is not None
-        work = cut(target, shape, count, rows, self.form.columns, depth, 4 * depth, repeated)
+        extents = (count, rows, depth, self.form.columns)
+        work = cut(builder, shape, extents, 4 * depth, epilogue.formula)
         live = epilogue.sinks[0].live
         row, column = map(builder.sized, a.strides[-2:])
         with epilogue.bound(builder, count * work.row_blocks) as patch:

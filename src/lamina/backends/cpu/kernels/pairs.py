@@ -24,7 +24,16 @@ from lamina.backends.cpu.control import Variable, bundles, counting, loop, vecto
 from lamina.backends.cpu.kernels import loops
 from lamina.backends.cpu.kernels.blocking import Blocking, cut
 from lamina.backends.cpu.kernels.formula import Patch
-from lamina.backends.cpu.kernels.geometry import POINT, Images, Place, Sweep, images, padding, sweep
+from lamina.backends.cpu.kernels.geometry import (
+    POINT,
+    Images,
+    Place,
+    Sweep,
+    images,
+    padding,
+    sweep,
+    window_pixels,
+)
 from lamina.backends.cpu.kernels.native import Epilogue, Producer
 from lamina.backends.cpu.kernels.tile import (
     Form,
@@ -108,19 +117,13 @@ def _gather(
     source: Images, sweeps: Sequence[Sweep], outside: Pointer, place: Place, row: Pointer
 ) -> Value:
     """Copy the window at `place` to `row`. Returns its squared length, or inf if outliers rule."""
-    (rows, columns), (image, top, left) = sweeps, place
     squares = [Variable(zeros()) for _ in range(4)]
-    for i in loop(0, rows.size):
-        _, y, down = rows.reach(top, i, source.height)
-        for j in loop(0, columns.size):
-            _, x, across = columns.reach(left, j, source.width)
-            pixel = select(down & across, source.at(image, y, x), outside)
-            sink = row + (i * columns.size + j) * source.channels
-            for bundle in bundles(source.channels, len(squares)):
-                for (channel, count), total in zip(bundle, squares, strict=False):
-                    values = (pixel + channel).load(count)
-                    (sink + channel).store(values)
-                    total.value = fma(values, values, total.value)
+    for tap, pixel in window_pixels(source, sweeps, place, outside):
+        for bundle in bundles(source.channels, len(squares)):
+            for (channel, count), total in zip(bundle, squares, strict=False):
+                values = (pixel + channel).load(count)
+                (row + tap * source.channels + channel).store(values)
+                total.value = fma(values, values, total.value)
     shares = functools.reduce(operator.add, [total.value for total in squares])
     square = shares.folded(operator.add)
     is_lopsided = ((shares > 0) & (shares < square * 2.0**-18)).any()
@@ -258,19 +261,11 @@ class PairedConvolution(Producer):
     def lower(self, builder: Builder, x: Strided, weights: Strided, epilogue: Epilogue) -> None:
         if self.windows == POINT:
             x = loops.contiguous(builder, x).regrouped((x.size // x.shape[-1], 1, 1, x.shape[-1]))
-        target, (count, height, width, _) = builder.target, slid_shape(self.windows, x.shape, 0)
+        count, height, width, _ = slid_shape(self.windows, x.shape, 0)
         rows, depth = count * height * width, weights.shape[1] - 2
         # An item balances its rows for itself, so it takes several panels at once.
-        work = cut(
-            target,
-            SHAPE,
-            1,
-            rows,
-            self.columns,
-            depth,
-            4 * depth,
-            least_columns=192,
-        )
+        extents = (1, rows, depth, self.columns)
+        work = cut(builder, SHAPE, extents, 4 * depth, epilogue.formula, least_columns=192)
         right, _ = panels(builder, weights, Form(self.columns, SHAPE.vectors, True))
         with epilogue.bound(builder, work.row_blocks) as patch:
             builder.launch(

@@ -1,5 +1,6 @@
 """The register tile that every product is computed in, and the panels that feed it."""
 
+import copy
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -170,6 +171,16 @@ class Tile:
                 for y0, y1, total in zip(b0, b1, sums, strict=True):
                     total.value = fma(x0 + y1, x1 + y0, total.value)
             self.accumulate(1, strided_rows(a2, 1), lines[2], stride, streams)
+
+    def part(self, rows: Sequence[int]) -> "Tile":
+        """A tile whose sums are those of some `rows` of this one."""
+        part = copy.copy(self)
+        part._banks = [[bank[row] for row in rows] for bank in self._banks]
+        return part
+
+    def add(self, start: Pointer, stride: Index) -> None:
+        lanes = vector_lanes()
+        self.update(lambda row, at, total: total + (start + row * stride + at * lanes).load())
 
     def update(self, function: Callable[[int, int, Value], Value]) -> None:
         """Replace each sum by `function(row, vector, sum)`."""

@@ -23,9 +23,17 @@ TRANSFORM_CYCLES = 4
 
 
 def _best(
-    target: Target, shape: Shape, columns: int, windows: Windows, fixed: bool
+    target: Target,
+    shape: Shape,
+    columns: int,
+    windows: Windows,
+    fixed: bool,
+    rival: float = math.inf,
 ) -> Scheme | None:
-    """The scheme that is clearly cheaper than direct convolution, if there is one."""
+    """The scheme that is clearly cheaper than direct convolution, if there is one.
+
+    It must also beat the cycles of a `rival`, which unlike these costs include all overheads.
+    """
     channels, size = shape[3], windows[0].size
     plain = all(w[:3] == (size, 1, 1) and max(w.before, w.after) < size for w in windows)
     if not plain or 4 * 36 * max(channels, columns) > SCRATCH_BYTES:
@@ -49,14 +57,20 @@ def _best(
 
     best = min((scheme for scheme in SCHEMES if scheme.taps == size), key=cost, default=None)
     direct = cycles(size * size, math.prod(slid_shape(windows, shape, 1)), 0)
-    return best if best and cost(best) < 0.9 * direct else None
+    return best if best and cost(best) < min(0.9 * direct, 0.7 * rival) else None
 
 
 def convolve(
-    target: Target, x: Tensor, weights: Tensor, windows: Windows, fixed: bool, guard: str
+    target: Target,
+    x: Tensor,
+    weights: Tensor,
+    windows: Windows,
+    fixed: bool,
+    guard: str,
+    rival: float,
 ) -> Tensor | None:
     channels, columns = weights.shape[2:]
-    scheme = _best(target, x.shape, columns, windows, fixed)
+    scheme = _best(target, x.shape, columns, windows, fixed, rival)
     if scheme is None:
         return None
     if runs_down(weights):
