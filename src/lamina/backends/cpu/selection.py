@@ -209,11 +209,11 @@ class Selection:
             return Slide(WEIGHTED, windows)(_repeated(x, outputs // groups), weight)[0]
         if self._mixes_lanes(depth, outputs, groups):
             return Slide(WEIGHTED, windows, group=depth)(x, weight)[0]
-        if groups == 1 and all(window.stride == 1 for window in windows):
-            if self._is_narrow(depth, outputs, math.prod(sizes)):
+        if groups == 1:
+            if _is_unstrided(windows) and self._is_narrow(depth, outputs, math.prod(sizes)):
                 shares = weight.transpose(2, 0, 1, 3).reshape(depth, -1)
                 return Slide(SHIFTED, windows)(self._product(x, shares, fixed))[0]
-            if (y := self._unstrided(x, weight, windows, fixed, OUTLIERS)) is not None:
+            if (y := self._transformed(x, weight, windows, fixed, OUTLIERS)) is not None:
                 return y
         if groups == 1 and depth >= self.target.lanes:
             rows, matrix = math.prod(slid_shape(windows, x.shape, 1)), weight.reshape(-1, outputs)
@@ -225,16 +225,19 @@ class Selection:
         right, form = self._panels(matrix, math.prod(x.shape[:3]), fixed)
         return DirectConvolution(windows, form)(x, right)
 
-    def _unstrided(
+    def _transformed(
         self, x: Tensor, weight: Tensor, windows: Windows, fixed: bool, guard: str
     ) -> Any:
-        """A convolution by one of the methods that need a stride of 1, if any of them pays."""
+        """A convolution in planes or by Winograd, if either pays."""
         overread = 4 * (4 * self.target.lanes + windows[1].span)
         share = 2 if weight.shape[2] <= 8 else 4  # more channels take longer to turn into planes
-        if share * weight.shape[3] <= self.target.lanes and overread <= SLACK:
+        is_planar = share * weight.shape[3] <= self.target.lanes and overread <= SLACK
+        if is_planar and _is_unstrided(windows):
             margins = [(window.before, window.after) for window in windows]
             planes = pad(x.transpose(0, 3, 1, 2), ((0, 0), (0, 0), *margins))
             return PlanarConvolution(_unpadded(windows))(planes, weight)
+        if not Lattice.suits(windows):
+            return None
         lattice = Lattice(x.shape, windows)
         rival = self._sparse_cycles(x, weight, math.prod(slid_shape(windows, x.shape, 1)), fixed)
         y = winograd.convolve(
@@ -275,7 +278,7 @@ class Selection:
             )
             guard = NON_FINITE if operator.of_gradient else OUTLIERS
             mirror = Slice((*[range(size)[::-1] for size in sizes], range(depth), range(outputs)))
-            x = self._unstrided(y, flipped(mirror(weight)), (rows, columns), fixed, guard)
+            x = self._transformed(y, flipped(mirror(weight)), (rows, columns), fixed, guard)
             if x is not None:
                 return x
         split = weight.reshape(math.prod(sizes), depth, groups, -1).transpose(2, 0, 3, 1)
@@ -291,7 +294,7 @@ class Selection:
             return DepthwiseWeightGradient(windows, depth)(x, cotangent).sum(0)
         # Grids of unequal size would be padded, and zero times a NaN would reach other taps.
         sides = zip(windows, cotangent.shape[1:3], strict=True)
-        if groups == 1 and all(w.stride == 1 and extent % w.dilation == 0 for w, extent in sides):
+        if groups == 1 and Lattice.suits(windows) and all(extent % w.dilation == 0 for w, extent in sides):
             lattice = Lattice(x.shape, windows)
             pair = lattice.split(x), lattice.split_outputs(cotangent)
             if (found := winograd.weight_gradient(self.target, *pair, lattice.dense)) is not None:
@@ -326,6 +329,10 @@ def _selected(body: Body, target: Target, *orders: Order | None) -> Body:
         body = body.rewritten(choose_layouts(body.graph))
     fixed = body.graph.users.keys() - body.varying.keys()
     return body.rewritten(body.graph.rewrite(Selection(body.graph, target, fixed, in_loop=True)))
+
+
+def _is_unstrided(windows: Windows) -> bool:
+    return all(window.stride == 1 for window in windows)
 
 
 def _probes(matrix: Tensor) -> Tensor:

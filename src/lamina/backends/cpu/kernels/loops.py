@@ -33,6 +33,8 @@ from lamina.rounding import divide_up, round_up
 
 LONGEST_RUN = 256
 """The most vectors that are added in sequence, which bounds the rounding error of a sum."""
+SMALLEST_PATCH = 64
+"""Finding a patch of fewer elements would cost more than its work."""
 
 
 class Grid(NamedTuple):
@@ -181,10 +183,11 @@ def run(
     columns = axes.pop() if axes else _Axis(1, (0,) * len(sources) + (1,) * len(sinks))
     turns = copies and columns.strides[1] == 1 and _crosses(arrays[0])
 
-    def fitness(axis: _Axis) -> tuple[bool, int]:
-        return axis.strides[0] == 1 if turns else axis.reduced != columns.reduced, axes.index(axis)
+    def fitness(axis: _Axis) -> tuple[bool, bool, int]:
+        suits = axis.strides[0] == 1 if turns else axis.reduced != columns.reduced
+        return suits, axis.extent * columns.extent >= SMALLEST_PATCH, axes.index(axis)
 
-    rows = axes.pop(fitness(max(axes, key=fitness))[1]) if axes else _Axis(1, (0,) * len(arrays))
+    rows = axes.pop(fitness(max(axes, key=fitness))[-1]) if axes else _Axis(1, (0,) * len(arrays))
     if turns:
         body = "transpose"
     else:

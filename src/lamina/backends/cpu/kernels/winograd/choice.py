@@ -10,6 +10,7 @@ from lamina.backends.cpu.kernels.winograd.forward import (
     block_capacity,
 )
 from lamina.backends.cpu.kernels.winograd.gradient import WinogradWeightGradient
+from lamina.backends.cpu.kernels.winograd.phases import Phases
 from lamina.backends.cpu.kernels.winograd.scheme import Scheme
 from lamina.backends.cpu.kernels.winograd.tiles import BAND, tile_count
 from lamina.backends.cpu.target import Target
@@ -17,7 +18,7 @@ from lamina.ir.primitives.windows import Windows, slid_shape
 from lamina.ir.tensor import Shape, Tensor
 from lamina.rounding import divide_up, round_up
 
-SCHEMES = (Scheme(4, 3), Scheme(2, 3), Scheme(2, 5))
+SCHEMES = (Scheme(4, 3), Scheme(2, 3), Scheme(2, 5), Scheme(3, 4), Scheme(5, 2))
 TRANSFORM_CYCLES = 4
 """For each plane of a vector of channels, into or out of the transformed domain."""
 
@@ -34,13 +35,16 @@ def _best(
 
     It must also beat the cycles of a `rival`, which unlike these costs include all overheads.
     """
-    channels, size = shape[3], windows[0].size
-    plain = all(w[:3] == (size, 1, 1) and max(w.before, w.after) < size for w in windows)
-    if not plain or 4 * 36 * max(channels, columns) > SCRATCH_BYTES:
+    phases = Phases.of(windows)
+    is_plain = all(w[:3] == (*phases, 1) and max(w.before, w.after) < w.size for w in windows)
+    if not is_plain or phases.whole < 2:
+        return None
+    cells, dense = phases.shape(shape, windows), phases.dense(windows)
+    if 4 * 36 * max(cells[3], columns) > SCRATCH_BYTES:
         return None
     vectors = divide_up(columns, target.lanes)
 
-    def cycles(matrices: int, rows: int, passes: int) -> float:
+    def cycles(matrices: int, channels: int, rows: int, passes: int) -> float:
         """Products overlap with reading the weights, but not with making them."""
         weights = 4 * matrices * channels * columns
         reading = weights / target.bandwidth / (1 if weights > target.level2 else 4)
@@ -49,14 +53,13 @@ def _best(
         )
 
     def cost(scheme: Scheme) -> float:
-        tiles = tile_count(scheme, windows, shape)
-        transforms = (
-            TRANSFORM_CYCLES * scheme.planes * tiles * (divide_up(channels, target.lanes) + vectors)
-        )
-        return cycles(scheme.planes, tiles, not fixed) + float(transforms)
+        tiles = tile_count(scheme, dense, cells)
+        transforms = scheme.planes * tiles * (divide_up(cells[3], target.lanes) + vectors)
+        return cycles(scheme.planes, cells[3], tiles, not fixed) + float(TRANSFORM_CYCLES * transforms)
 
-    best = min((scheme for scheme in SCHEMES if scheme.taps == size), key=cost, default=None)
-    direct = cycles(size * size, math.prod(slid_shape(windows, shape, 1)), 0)
+    best = min((scheme for scheme in SCHEMES if scheme.taps == phases.taps), key=cost, default=None)
+    pixels, taps = math.prod(slid_shape(windows, shape, 1)), phases.size**2
+    direct = cycles(taps, shape[3], pixels, 0) if phases.stride == 1 else cycles(1, taps * shape[3], pixels, 0)
     return best if best and cost(best) < min(0.9 * direct, 0.7 * rival) else None
 
 
@@ -69,10 +72,12 @@ def convolve(
     guard: str,
     rival: float,
 ) -> Tensor | None:
-    channels, columns = weights.shape[2:]
-    scheme = _best(target, x.shape, columns, windows, fixed, rival)
+    scheme = _best(target, x.shape, weights.shape[3], windows, fixed, rival)
     if scheme is None:
         return None
+    phases = Phases.of(windows)
+    x, weights, windows = phases.cells(x, windows), phases.weights(weights), phases.dense(windows)
+    channels, columns = weights.shape[2:]
     if runs_down(weights):
         width = round_up(columns, target.lanes)
         weights = Pack(width)(weights).reshape(*weights.shape[:3], width)
@@ -89,7 +94,7 @@ def convolve(
         and (tiles < 4 * capacity or rereading > 3 * (channels + columns))
     )
     banded = staged and not fixed and 4 * planes.size > 12 * target.level2
-    operator = WinogradConvolution(scheme, windows, columns, guard, staged, width)
+    operator = WinogradConvolution(scheme, phases, windows, columns, guard, staged, width)
     y: Tensor = operator(x, weights) if banded else operator(x, weights, planes)
     return y
 
@@ -97,10 +102,12 @@ def convolve(
 def weight_gradient(
     target: Target, x: Tensor, cotangent: Tensor, windows: Windows
 ) -> Tensor | None:
-    channels, columns = x.shape[3], cotangent.shape[3]
-    scheme = _best(target, x.shape, columns, windows, fixed=False)
+    scheme = _best(target, x.shape, cotangent.shape[3], windows, fixed=False)
     if scheme is None:
         return None
+    phases = Phases.of(windows)
+    x, windows = phases.cells(x, windows), phases.dense(windows)
+    channels, columns = x.shape[3], cotangent.shape[3]
     tiles, sums = (
         tile_count(scheme, windows, x.shape),
         scheme.planes * channels * round_up(columns, 16),
@@ -109,4 +116,4 @@ def weight_gradient(
     bands = divide_up(channels, BAND) * divide_up(columns, BAND) if staged else 1
     parts = item_count(tiles * sums / target.lanes, min(64, max(2, tiles // 128)) // bands)
     gradient: Tensor = WinogradWeightGradient(scheme, windows, parts, staged)(x, cotangent)
-    return gradient.sum(0)
+    return phases.gradient(gradient.sum(0))

@@ -25,6 +25,7 @@ from lamina.backends.cpu.kernels.tile import (
     tallest_tile,
 )
 from lamina.backends.cpu.kernels.winograd import stages
+from lamina.backends.cpu.kernels.winograd.phases import Phases
 from lamina.backends.cpu.kernels.winograd.scheme import Scheme, sandwich, strided
 from lamina.backends.cpu.kernels.winograd.tiles import Planes, Tiling, tile_count, tiling
 from lamina.backends.cpu.language import Index, Pointer, Value, least, vector_lanes
@@ -114,6 +115,7 @@ class Outputs(NamedTuple):
     """What it takes to turn a tile's products into results."""
 
     tiles: Tiling
+    phases: Phases
     weights: Filters
     epilogue: Patch
 
@@ -142,14 +144,18 @@ class Outputs(NamedTuple):
                     finish(origin + y * tiles.width + x, (results + (y * step + x) * lanes).load())
 
     def _convolve_directly(self, place: Place, column: Index, results: Pointer) -> None:
+        """By the true taps: the zeros that fill up a cell's weights must not meet a NaN."""
         (step, taps), weights, square = self.tiles.scheme, self.weights, self.tiles.read(place)
-        channels = square.source.channels
+        (size, stride), channels = self.phases, square.source.channels
+        depth = channels // stride**2
         for y in loop(0, step):
             tile = Tile(TileShape(step, 1))
-            for tap in loop(0, taps * taps):
-                rows = square.pixels([y + tap // taps], [x + tap % taps for x in range(step)])
-                slab = weights.start + tap * channels * weights.stride + column
-                tile.accumulate(channels, strided_rows(rows, 1), slab, weights.stride)
+            for tap in loop(0, size * size):
+                i, down, j, across = unravel(tap // size * taps * stride + tap % size, [0, stride, taps, stride])
+                channel = (down * stride + across) * depth
+                rows = [row + channel for row in square.pixels([y + i], [x + j for x in range(step)])]
+                slab = weights.start + ((i * taps + j) * channels + channel) * weights.stride + column
+                tile.accumulate(depth, strided_rows(rows, 1), slab, weights.stride)
             tile.store(results + y * step * vector_lanes(), vector_lanes())
 
     def streams(self, first: Index, end: Index, steps: Index) -> list[Stream]:
@@ -240,6 +246,7 @@ class WinogradConvolution(Producer):
     """
 
     scheme: Scheme
+    phases: Phases
     windows: Windows
     columns: int
     guard: str
@@ -251,7 +258,7 @@ class WinogradConvolution(Producer):
 
     def lower(self, builder: Builder, x: Strided, weights: Strided, *rest: Any) -> None:
         *planes, epilogue = rest
-        tiles = tiling(builder, self.scheme, x, self.windows)
+        tiles = tiling(builder, self.scheme, x, self.windows, self.phases.whole)
         total = tile_count(self.scheme, self.windows, x.shape)
         plain = filters(builder, weights, self.columns)
         if not self.staged:
@@ -302,6 +309,8 @@ class WinogradConvolution(Producer):
         items = max(item_count(cycles, min(blocks, 64)), 2)
         units = divide_up(total, shape.rows)
         items = min(items if blocks >= 4 * items else round_up(blocks, 2), units)
+        if not epilogue.formula.folds:
+            items = min(items, builder.enough_items)
         block_units = min(units // items, capacity // shape.rows)
         right, _ = panels(builder, planes, Form(self.columns, shape.vectors, True))
         streams = 4 * planes.size > target.level2 // 2
@@ -312,7 +321,7 @@ class WinogradConvolution(Producer):
                 items,
                 cycles,
                 flops,
-                outputs=Outputs(tiles, weights, patch),
+                outputs=Outputs(tiles, self.phases, weights, patch),
                 guard=self.guard,
                 weights=right._replace(columns=self.columns),
                 plane_stride=planes.strides[0],
@@ -351,7 +360,7 @@ class WinogradConvolution(Producer):
                 items,
                 cycles,
                 0,
-                outputs=Outputs(tiles, weights, patch),
+                outputs=Outputs(tiles, self.phases, weights, patch),
                 products=products.address,
                 layout=layout,
                 unsafe=unsafe.address,

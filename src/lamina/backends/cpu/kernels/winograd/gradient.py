@@ -241,9 +241,9 @@ class WinogradWeightGradient(Native):
     def lower(self, builder: Builder, x: Strided, cotangent: Strided, gradient: Strided) -> None:
         target, scheme, (channels, columns) = builder.target, self.scheme, gradient.shape[3:]
         operands = Operands(
-            tiling(builder, scheme, x, self.windows),
+            tiling(builder, scheme, x, self.windows, scheme.taps),
             images(builder, cotangent, columns),
-            padding(columns),
+            padding(scheme.size * columns),
         )
         total, width = tile_count(scheme, self.windows, x.shape), panel_vectors(target, columns, 1)
         if self.staged:

@@ -9,10 +9,14 @@ from lamina.rounding import divide_up
 
 
 class Lattice(NamedTuple):
-    """For images of `shape` and `windows` with stride 1. Without dilation it changes nothing."""
+    """For images of `shape` and `windows` that it `suits`. Without dilation it changes nothing."""
 
     shape: Shape
     windows: Windows
+
+    @staticmethod
+    def suits(windows: Windows) -> bool:
+        return all(1 in (window.stride, window.dilation) for window in windows)
 
     @property
     def dense(self) -> Windows:

@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ from lamina.backends.cpu.language import (
     Pointer,
     Value,
     as_value,
+    emitting,
     fma,
     greatest,
     least,
@@ -64,7 +65,7 @@ class Planes(NamedTuple):
 
 
 class Square(NamedTuple):
-    """The pixels of an image from `(top, left)` on. Those past its edges come from `padding`."""
+    """The pixels of an image from `(top, left)` on. `padding` is a row of zeros, for those outside."""
 
     source: Images
     image: Index
@@ -83,6 +84,25 @@ class Square(NamedTuple):
                 found.append(select(down & inside, line + x * source.channels, self.padding))
         return found
 
+    def reader(self, size: int) -> Callable[[int, Index, Index], Value]:
+        """`read(pixel, channel, count)` for a square of `size`, whose pixels count row by row."""
+        if not emitting.get().target.masks:
+            pixels = self.pixels(range(size), range(size))
+            return lambda pixel, channel, count: (pixels[pixel] + channel).load(count)
+        # An address for each row and a mask for each column fit the registers.
+        source = self.source
+        across = [as_value(self.left + x).within(source.width) for x in range(size)]
+        lines = [
+            select(as_value(y).within(source.height), source.at(self.image, y, self.left), self.padding)
+            for y in (self.top + offset for offset in range(size))
+        ]
+
+        def read(pixel: int, channel: Index, count: Index) -> Value:
+            y, x = divmod(pixel, size)
+            return (lines[y] + channel + x * source.channels).load(select(across[x], count, 0))
+
+        return read
+
     def energy(self, y: Index, x: Index) -> Value:
         """The sum of squares of one pixel."""
         total, (pixel,) = Variable(zeros()), self.pixels([y], [x])
@@ -97,7 +117,7 @@ class Square(NamedTuple):
     ) -> Value:
         """Write `matrix @ square @ matrix.T` to `planes`. Returns the energy that `guard` needs."""
         size = matrix.shape[1]
-        pixels = self.pixels(range(size), range(size))
+        load = self.reader(size)
         sums = [Variable(zeros()) for _ in range(2)]
 
         def weighed(number: int, value: Value, counts: bool) -> Value:
@@ -107,7 +127,7 @@ class Square(NamedTuple):
             return value
 
         def read(channel: Index, count: Index, number: int) -> Value:
-            return weighed(number, (pixels[number] + channel).load(count), guard == OUTLIERS)
+            return weighed(number, load(number, channel, count), guard == OUTLIERS)
 
         corners = (0, size - 1, size * (size - 1), size * size - 1)  # they see every pixel
         for channel, count in vectors(self.source.channels):
@@ -123,6 +143,8 @@ class Tiling(NamedTuple):
     """Input images under a grid of tiles, which give outputs of `height` by `width`."""
 
     scheme: Scheme
+    covered: int
+    """How many pixels, along an axis, a window is sure to weigh. With cells, it has one more."""
     source: Images
     padding: Pointer
     top: Index
@@ -182,8 +204,8 @@ class Tiling(NamedTuple):
 
     def _is_quiet_within(self, pixels: Square, place: Place, floor: Value) -> Value:
         """The quick test: every window holds one of a few central pixels, or an edge's nearest."""
-        outputs, taps = self.scheme
-        centre = [outputs - 1] if outputs <= taps else [taps - 1, outputs - 1]
+        outputs, taps = self.scheme.outputs, self.covered
+        centre = [min(at + taps, outputs) - 1 for at in range(0, outputs, taps)]
         rows, columns = (
             [least(greatest(at, pad - start), extent - 1 + pad - start) for at in centre]
             for start, pad, extent in zip(
@@ -198,7 +220,7 @@ class Tiling(NamedTuple):
         )
 
     def _has_quiet_window(self, pixels: Square, place: Place, floor: Value) -> Value:
-        size, taps = self.scheme.size, self.scheme.taps
+        size, taps = self.scheme.size, self.covered
         energies, (height, width) = local(size * size), self.outputs(place)
         for y in loop(0, size):
             for x in loop(0, size):
@@ -212,10 +234,10 @@ class Tiling(NamedTuple):
         return verdict
 
 
-def tiling(builder: Builder, scheme: Scheme, x: Strided, windows: Windows) -> Tiling:
+def tiling(builder: Builder, scheme: Scheme, x: Strided, windows: Windows, covered: int) -> Tiling:
     numbers = (windows[0].before, windows[1].before, *slid_shape(windows, x.shape, 0)[1:3])
     return Tiling(
-        scheme, images(builder, x, x.shape[3]), padding(x.shape[3]), *map(runtime, numbers)
+        scheme, covered, images(builder, x, x.shape[3]), padding(scheme.size * x.shape[3]), *map(runtime, numbers)
     )
 
 
