@@ -309,8 +309,6 @@ class WinogradConvolution(Producer):
         items = max(item_count(cycles, min(blocks, 64)), 2)
         units = divide_up(total, shape.rows)
         items = min(items if blocks >= 4 * items else round_up(blocks, 2), units)
-        if not epilogue.formula.folds:
-            items = min(items, builder.enough_items)
         block_units = min(units // items, capacity // shape.rows)
         right, _ = panels(builder, planes, Form(self.columns, shape.vectors, True))
         streams = 4 * planes.size > target.level2 // 2

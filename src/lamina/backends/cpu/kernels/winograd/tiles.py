@@ -86,11 +86,11 @@ class Square(NamedTuple):
 
     def reader(self, size: int) -> Callable[[int, Index, Index], Value]:
         """`read(pixel, channel, count)` for a square of `size`, whose pixels count row by row."""
-        if not emitting.get().target.masks:
+        source, target = self.source, emitting.get().target
+        if not target.masks or source.channels > 2 * target.lanes:
             pixels = self.pixels(range(size), range(size))
             return lambda pixel, channel, count: (pixels[pixel] + channel).load(count)
-        # An address for each row and a mask for each column fit the registers.
-        source = self.source
+        # Few channels do not repay an address for each pixel: rows get one, and columns a mask.
         across = [as_value(self.left + x).within(source.width) for x in range(size)]
         lines = [
             select(as_value(y).within(source.height), source.at(self.image, y, self.left), self.padding)
