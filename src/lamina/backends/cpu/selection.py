@@ -138,8 +138,8 @@ class Selection:
         scattered = columns > width and 4 * matrix.size > self.target.level1
         packed = (
             runs_down(matrix)
-            or (scattered and (fixed or rows >= 128))
-            or (fixed and columns % target.lanes > 0)
+            or (scattered and rows >= 128)
+            or (fixed and (columns > width or columns % target.lanes > 0))
         )
         return Pack(width)(matrix) if packed else matrix, Form(columns, vectors, packed)
 
