@@ -8,7 +8,18 @@ from unittest import mock
 
 import lamina as lm
 from lamina import backends
-from lamina.backends.cpu import calls, compiler, fusion, layout, plan, selection, target, threads
+from lamina.backends.cpu import (
+    banding,
+    calls,
+    compiler,
+    fusion,
+    layout,
+    plan,
+    selection,
+    slicing,
+    target,
+    threads,
+)
 from lamina.backends.cpu.kernels import pairs
 from lamina.backends.cpu.kernels.sparse import convolution as sparse
 from lamina.backends.cpu.kernels.winograd import choice
@@ -36,6 +47,7 @@ def without_passes():
         (layout, "_request", lambda x, order: None),
         (fusion, "INLINED_COST", -1),
         (choice, "SCHEMES", ()),
+        (compiler, "slice_chains", lambda graph, target: graph),
         (compiler, "hoist", lambda graph, workspace, assemble: (graph, [])),
     )
 
@@ -63,6 +75,18 @@ def eager_pairs():
     """Products of few rows are paired as those of many are."""
     pays = pairs.pays
     return replaced((pairs, "pays", lambda target, rows, *others: pays(target, 4096, *others)))
+
+
+def eager_slicing():
+    """Small chains run in slices, and small batches in bands, as large ones do."""
+    begun = slicing._begun
+    return replaced(
+        (slicing, "_begun", lambda node, target: begun(node, target._replace(level2=0))),
+        (slicing, "WEIGHT_BYTES", 0),
+        (slicing, "LEAST_PRODUCTS", 2),
+        (slicing, "LEAST_BATCHES", 2),
+        (banding, "LEAST_ROWS", 2),
+    )
 
 
 def small_caches():

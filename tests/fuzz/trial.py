@@ -43,6 +43,7 @@ class Trial:
                 (settings.small_caches, 0.3),
                 (settings.eager_pairs, 0.7),
                 (settings.eager_skipping, 0.3),
+                (settings.eager_slicing, 0.5),
                 (settings.many_cores, 0.6),
             )
             if fixed.random() < probability

@@ -25,6 +25,7 @@ from lamina.backends.cpu.target import Target
 from lamina.ir.context import Origin
 from lamina.ir.dtypes import FLOAT, INT
 from lamina.ir.graph import Node
+from lamina.memory import allocate
 from lamina.rounding import divide_up
 
 SCRATCH_BYTES = 4 << 20
@@ -106,16 +107,38 @@ class Call:
 
 
 class Fork(Call):
-    """A call whose items each walk instructions of their own."""
+    """A call whose items walk the instructions of `tasks`. Its kernel gets their `tables`."""
 
-    tasks: list[list[Entry]]
-    tables: np.ndarray
-    """Where the plan puts the address of each task's encoded instructions."""
+    def __init__(
+        self,
+        kernel: Callable[..., None],
+        items: int,
+        arguments: dict[str, Any],
+        target: Target,
+        tasks: list[list[Entry]],
+    ) -> None:
+        self.tasks, self.tables = tasks, allocate((len(tasks),), INT)
+        """The plan fills it with the address of each task's encoded instructions."""
+        tables = Strided.of(self.tables).address
+        super().__init__(kernel, items, {**arguments, "tables": tables}, target)
 
     @property
     def buffers(self) -> list[Buffer]:
         inner = (buffer for task in self.tasks for e in task for buffer in e.action.buffers)
         return [*super().buffers, *inner]
+
+    def entry(self, title: str, repeats: int) -> Entry:
+        """The instruction for it, if each task runs that many times."""
+        inner = [entry for task in self.tasks for entry in task]
+        names = dict.fromkeys(entry.description for entry in inner if entry.cycles > 20)
+        return Entry(
+            self,
+            f"{title}: {'; '.join(names)}",
+            tuple(dict.fromkeys(origin for entry in inner for origin in entry.origins)),
+            sum(entry.cycles * entry.repeats for entry in inner),
+            sum(entry.flops * entry.repeats for entry in inner),
+            repeats,
+        )
 
 
 class Pause(NamedTuple):

@@ -7,6 +7,7 @@ from lamina.backends.cpu.lowering import lower
 from lamina.backends.cpu.plan import Plan, Prepared, Workspace
 from lamina.backends.cpu.recomputation import recompute
 from lamina.backends.cpu.selection import Selection
+from lamina.backends.cpu.slicing import slice_chains
 from lamina.ir.graph import Graph
 
 
@@ -23,6 +24,7 @@ def compile_graph(graph: Graph, workspace: Workspace) -> Plan:
             results = [tensor.spec for tensor in graph.outputs]
             return Plan(builder.entries, builder.slots, results, prepared, workspace)
 
+        graph = slice_chains(graph, description)
         graph = recompute(graph.rewrite(Selection(graph, description, fixed_tensors(graph))))
         graph, prepared = hoist(graph, workspace, lambda part: assemble(part, [], Workspace()))
         return assemble(graph, prepared, workspace)

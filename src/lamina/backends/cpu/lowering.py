@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 
 from lamina.backends.cpu import overlap, repetition
+from lamina.backends.cpu.banding import BandedLoop
 from lamina.backends.cpu.buffers import ARENA, FIRST_ARRAY, Buffer, Live, Strided, runtime
 from lamina.backends.cpu.calls import Builder, Entry, Pause
 from lamina.backends.cpu.control import loop
@@ -22,6 +23,8 @@ from lamina.backends.cpu.layout import Store, Stored
 from lamina.backends.cpu.placement import Place, last_reads, with_placed_outputs, with_placed_parts
 from lamina.backends.cpu.plan import Prepared
 from lamina.backends.cpu.recomputation import Later
+from lamina.backends.cpu.slicing import Slices
+from lamina.backends.cpu.spreading import spread
 from lamina.backends.cpu.target import Target
 from lamina.backends.cpu.walker import atomically
 from lamina.ir import parameter
@@ -64,7 +67,7 @@ class Recall(Operator):
 _LOWERED = (
     *(Constant, Iota, Stored, Recall, View, Elementwise, Cast, Reduce, Store),
     *(Native, Concatenate, Pad, Gather, ScatterAdd, Require, HostCall, Place, Loop, Schedule),
-    *(FirstEqual, ReplaceRows, Later),
+    *(FirstEqual, ReplaceRows, Later, Slices),
 )
 
 
@@ -131,6 +134,22 @@ def _lower_body(
     for tensor, sink in zip(graph.outputs, wanted, strict=True):
         if arrays[tensor] != sink:
             loops.copy(builder, arrays[tensor], sink)
+
+
+def _lower_slices(
+    builder: Builder,
+    slices: Slices,
+    steps: list[Strided],
+    captured: list[Strided],
+    outputs: list[Strided],
+) -> None:
+    body, steps = slices.body, [x if x.buffer else loops.copied(builder, x) for x in steps]
+    with spread(builder, slices.grid, [*steps, *captured, *outputs]) as cell:
+        given, wanted = (
+            [cell.part(array, x.shape) for array, x in zip(*pair, strict=True)]
+            for pair in ((steps, body.steps), (outputs, body.outputs))
+        )
+        _lower_body(builder, body, [*given, *captured], wanted, None)
 
 
 class Lowering(ConvertBase[Strided]):
@@ -263,8 +282,13 @@ class Lowering(ConvertBase[Strided]):
                 native.lower(builder, *inputs, *outputs)
             case Concatenate():
                 pass  # its parts are in place already
+            case BandedLoop() as banded:
+                repetition.repeat_in_bands(builder, self._begin(node, inputs, outputs), banded)
             case Loop():
                 repetition.repeat(builder, self._begin(node, inputs, outputs))
+            case Slices() as slices:
+                steps, captured = node.arguments(inputs)
+                _lower_slices(builder, slices, steps, captured, outputs)
             case Schedule() as sorting:
                 schedule.launch(builder, sorting, inputs[0], outputs)
             case Pad(region, _):

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from lamina.backends.cpu import walker
+from lamina.backends.cpu.banding import suits_one_core
 from lamina.backends.cpu.buffers import Runtime, Strided, runtime
 from lamina.backends.cpu.calls import Branch, Builder, Entry, Fork, frame, scratch
 from lamina.backends.cpu.fusion import Group, only_moves_unit_axes
@@ -26,7 +27,6 @@ from lamina.backends.cpu.target import Target
 from lamina.ir.dtypes import INT
 from lamina.ir.graph import Node
 from lamina.ir.primitives.elementwise import Cast, Elementwise
-from lamina.ir.primitives.host import HostCall
 from lamina.ir.primitives.movement import Reshape, View
 from lamina.ir.recurrence.loops import Loop
 from lamina.ir.tensor import Tensor
@@ -44,16 +44,16 @@ def _loop(node: Node) -> Loop:
 
 def _is_slight(step: Node | Group, target: Target) -> bool:
     """Whether it is a loop that one thread would run alone, or work on all steps of such loops."""
-    if isinstance(step, Group) or not isinstance(step.operator, Loop):
+    if isinstance(step, Group) or type(step.operator) is not Loop:
         return False
     body, steps = step.operator.body, underlying(step.inputs[0]).size - 1
     if body.rows is None or steps < 2 or step.operator.capacity > MOST_ROWS * steps:
         return False
+    if body.carries:
+        return suits_one_core(body, target)
+    # Others might read all the rows that the body has room for.
     operators = [tensor.node.operator for tensor in body.varying if tensor.node.inputs]
-    if not body.carries:  # others might read all the rows that the body has room for
-        return all(isinstance(operator, Product | Elementwise | Cast) for operator in operators)
-    is_cached = 4 * sum(x.size for x in body.captured) <= target.level2 // 2
-    return is_cached and not any(isinstance(operator, HostCall | Loop) for operator in operators)
+    return all(isinstance(operator, Product | Elementwise | Cast) for operator in operators)
 
 
 def alias(x: Tensor) -> Tensor:
@@ -138,10 +138,7 @@ def run_task(item: Value, tables: Pointer) -> None:
 
 
 def forking(builder: Builder, tasks: list[list[Entry]]) -> Fork:
-    tables = allocate((len(tasks),), np.int64)
-    fork = Fork(run_task, len(tasks), {"tables": Strided.of(tables).address}, builder.target)
-    fork.tasks, fork.tables = tasks, tables
-    return fork
+    return Fork(run_task, len(tasks), {}, builder.target, tasks)
 
 
 def record(builder: Builder, tasks: Sequence[tuple[list[Run], int]]) -> None:
@@ -164,17 +161,13 @@ def record(builder: Builder, tasks: Sequence[tuple[list[Run], int]]) -> None:
                 entry.cycles, entry.flops = entry.cycles / phases, entry.flops // phases
         bodies.append(builder.entries)
     builder.entries, builder.slots = main, builder.slots + walker.LINE
-    inner = [entry for body in bodies for entry in body]
-    builder.origins = tuple(dict.fromkeys(origin for entry in inner for origin in entry.origins))
+    fork = forking(builder, bodies)
+    both = fork.entry(f"{len(bodies)} loops side by side", phases)
+    builder.origins = both.origins
 
     counter = allocate((phases + 1,), np.int64)
     counter[:] = range(phases + 1)
     schedule.step(builder, True, Strided.of(counter), slots)
-    names = dict.fromkeys(entry.description for entry in inner if entry.cycles > 20)
-    cycles = sum(entry.cycles * entry.repeats for entry in inner)
-    flops = sum(entry.flops * entry.repeats for entry in inner)
-    description = f"{len(bodies)} loops side by side: {'; '.join(names)}"
-    fork = forking(builder, bodies)
-    main.append(Entry(fork, description, builder.origins, cycles, flops, phases))
+    main.append(both)
     schedule.step(builder, False, Strided.of(counter), slots)
     main.append(Entry(Branch(slots[1], True, -2, fork.buffers), "repeat", builder.origins))

@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from lamina.backends.cpu.banding import BandedLoop
 from lamina.backends.cpu.buffers import Buffer, Live, Runtime, Strided, runtime
 from lamina.backends.cpu.calls import Branch, Builder, Entry
 from lamina.backends.cpu.kernels import loops, schedule
-from lamina.backends.cpu.kernels.schedule import Cursor, Stretch
+from lamina.backends.cpu.kernels.schedule import Band, Cursor, Stretch
+from lamina.backends.cpu.spreading import spread
 from lamina.ir.graph import Node
 from lamina.ir.recurrence.loops import Loop
 from lamina.ir.tensor import Tensor
@@ -39,7 +41,21 @@ def begin(
     return Run(node, offsets, steps, captured, outputs, carries, lower)
 
 
-def repeat(builder: Builder, run: Run, stretch: Stretch | None = None, turns: int = 0) -> None:
+def repeat_in_bands(builder: Builder, run: Run, loop: BandedLoop) -> None:
+    shared = [run.offsets, *run.steps, *run.captured, *run.outputs, *run.carries]
+    with spread(builder, (loop.bands,), shared) as cell:
+        carries = [cell.part(x, (x.shape[0] // loop.bands, *x.shape[1:])) for x in run.carries]
+        band = Band(cell.number, runtime(loop.body.rows or 1))
+        repeat(builder, run._replace(carries=carries), band=band)
+
+
+def repeat(
+    builder: Builder,
+    run: Run,
+    stretch: Stretch | None = None,
+    turns: int = 0,
+    band: Band | None = None,
+) -> None:
     """Record all steps of a loop, or the `turns` of one `stretch`."""
     loop = run.node.operator
     assert isinstance(loop, Loop)
@@ -59,7 +75,7 @@ def repeat(builder: Builder, run: Run, stretch: Stretch | None = None, turns: in
 
     def advance(restart: bool) -> None:
         builder.origins = origins
-        schedule.step(builder, restart, run.offsets, slots, stretch, cursors, loop.reverse)
+        schedule.step(builder, restart, run.offsets, slots, stretch, cursors, loop.reverse, band)
 
     advance(restart=True)
     start = len(builder.entries)

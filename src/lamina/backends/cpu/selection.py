@@ -5,6 +5,7 @@ from collections.abc import Container
 from dataclasses import replace
 from typing import Any
 
+from lamina.backends.cpu.banding import banded
 from lamina.backends.cpu.calls import item_count
 from lamina.backends.cpu.density import density
 from lamina.backends.cpu.kernels import pairs
@@ -28,6 +29,7 @@ from lamina.backends.cpu.kernels.winograd import choice as winograd
 from lamina.backends.cpu.kernels.winograd.lattice import Lattice
 from lamina.backends.cpu.kernels.winograd.tiles import NON_FINITE, OUTLIERS
 from lamina.backends.cpu.layout import Order, Store, choose_layouts, stored_order
+from lamina.backends.cpu.slicing import Slices
 from lamina.backends.cpu.target import Target
 from lamina.ir.graph import Graph, Node
 from lamina.ir.primitives.convolution import (
@@ -107,27 +109,25 @@ class Selection:
                     node.outputs[0].shape
                 )
             case Loop():
-                return self.loop(operator, *node.arguments(inputs))
+                offsets, steps, carries, captured = node.arguments(inputs)
+                loop = banded(operator, offsets.size - 1, self.target)
+                body, values = self._body(loop.body, captured, in_loop=True)
+                return replace(loop, body=body)(offsets, steps, carries, values)
+            case Slices(body, grid):
+                steps, captured = node.arguments(inputs)
+                body, values = self._body(body, captured, in_loop=False)
+                return Slices(body, grid)(steps, values)
             case SumPool(windows):
                 return Slide(SUM, windows)(*inputs)
             case Unpool(windows, extents):
                 return Slide(CHOSEN if len(inputs) == 2 else SUM, windows, extents)(*inputs)
         return None
 
-    def loop(
-        self,
-        loop: Loop,
-        offsets: Tensor,
-        steps: list[Tensor],
-        carries: list[Tensor],
-        captured: list[Tensor],
-    ) -> Activity:
-        """`loop` with kernels chosen for its body, and with its weights packed before it starts."""
+    def _body(self, body: Body, captured: list[Tensor], in_loop: bool) -> tuple[Body, list[Tensor]]:
+        """`body` with its kernels, and what it then captures: its weights are packed outside."""
         orders = [stored_order(x) for x in captured]
         stored = [x.node.inputs[0] if o else x for x, o in zip(captured, orders, strict=True)]
-        body = loop.body.derived(_selected, self.target, *orders)
-        body, values = body.lifted(stored)
-        return replace(loop, body=body)(offsets, steps, carries, values)
+        return body.derived(_selected, self.target, in_loop, *orders).lifted(stored)
 
     def _panels(self, matrix: Tensor, rows: int, fixed: bool) -> tuple[Tensor, Form]:
         """The right operand of a product with `rows` rows, packed if that pays."""
@@ -294,7 +294,11 @@ class Selection:
             return DepthwiseWeightGradient(windows, depth)(x, cotangent).sum(0)
         # Grids of unequal size would be padded, and zero times a NaN would reach other taps.
         sides = zip(windows, cotangent.shape[1:3], strict=True)
-        if groups == 1 and Lattice.suits(windows) and all(extent % w.dilation == 0 for w, extent in sides):
+        if (
+            groups == 1
+            and Lattice.suits(windows)
+            and all(extent % w.dilation == 0 for w, extent in sides)
+        ):
             lattice = Lattice(x.shape, windows)
             pair = lattice.split(x), lattice.split_outputs(cotangent)
             if (found := winograd.weight_gradient(self.target, *pair, lattice.dense)) is not None:
@@ -316,7 +320,7 @@ class Selection:
         return DirectWeightGradient(windows, groups, parts)(x, cotangent, *count).sum(0)
 
 
-def _selected(body: Body, target: Target, *orders: Order | None) -> Body:
+def _selected(body: Body, target: Target, in_loop: bool, *orders: Order | None) -> Body:
     """`body` with its kernels, capturing each tensor as it is stored, by its `stored_order`."""
     given = list(zip(body.captured, orders, strict=True))
     stored = arguments_like(x.transpose(order) if order else x for x, order in given)
@@ -328,7 +332,7 @@ def _selected(body: Body, target: Target, *orders: Order | None) -> Body:
     if any(isinstance(node.operator, Transpose) for node in body.graph.nodes):
         body = body.rewritten(choose_layouts(body.graph))
     fixed = body.graph.users.keys() - body.varying.keys()
-    return body.rewritten(body.graph.rewrite(Selection(body.graph, target, fixed, in_loop=True)))
+    return body.rewritten(body.graph.rewrite(Selection(body.graph, target, fixed, in_loop)))
 
 
 def _is_unstrided(windows: Windows) -> bool:

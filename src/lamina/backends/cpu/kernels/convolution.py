@@ -211,7 +211,6 @@ def weight_gradient(
             offsets[pixel - first] = corner * source.channels
             for column, lanes in vectors(width, tail=tail):
                 slope = slopes + pixel * cotangent.step + column
-                (slope + chunk * cotangent.step).prefetch()
                 (packed + (pixel - first) * cotangent.width + column).store(slope.load(lanes))
         for top in loop(0, end_row - first_row, shape.rows):
             if rows.size * columns.size == 1:  # neighbours, so one address serves all
@@ -219,8 +218,15 @@ def weight_gradient(
             else:
                 starts = [source.start + taps[top + row] for row in range(shape.rows)]
 
-            def left(base: Index, offset: int, starts: list[Pointer] = starts) -> list[Pointer]:
+            # Each tile fetches one line of each pixel of the next chunk.
+            turn = top // shape.rows * 16 % cotangent.width
+            coming = slopes + (first + chunk) * cotangent.step + turn
+
+            def left(
+                base: Index, offset: int, starts: list[Pointer] = starts, coming: Pointer = coming
+            ) -> list[Pointer]:
                 corner = offsets[base + offset]
+                (coming + (base + offset) * cotangent.step).prefetch()
                 (starts[0] + corner + 32).prefetch()  # for the tiles after this one
                 return [start + corner for start in starts]
 
@@ -262,7 +268,7 @@ class DirectWeightGradient(Native):
         width, tiles = shape.vectors * target.lanes, divide_up(weights, shape.rows)
         others = (self.parts, self.groups, divide_up(columns, width))
         cycles = pixels * math.prod(others[1:]) * (tiles * shape.rows / 2 + 4) * shape.vectors
-        wanted = divide_up(item_count(cycles, 32), math.prod(others))
+        wanted = divide_up(item_count(cycles, min(32, builder.enough_items)), math.prod(others))
         block_tiles = divide_up(tiles, max(wanted, divide_up(tiles, 512 // shape.rows)))
         grid = (*others, divide_up(tiles, block_tiles))
         slopes = loops.contiguous(builder, cotangent).address

@@ -1,5 +1,6 @@
 """The bookkeeping of packed sequences: sorting their rows, and stepping through them."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -89,6 +90,13 @@ class Stretch(NamedTuple):
     stride: Index
 
 
+class Band(NamedTuple):
+    """The rows of each step that a loop takes: the `number`th run of `height`."""
+
+    number: Index
+    height: Index
+
+
 def advance(
     item: Value,
     restart: Index,
@@ -96,6 +104,7 @@ def advance(
     offsets: Pointer,
     steps: Index,
     stretch: Stretch,
+    band: Band,
     slots: tuple[Index, Index],
     cursors: tuple[Cursor, ...],
 ) -> None:
@@ -107,8 +116,9 @@ def advance(
     with forever() as leave_if:
         leave_if(step.value >= end)
         low, high = step.value, least(step.value + stretch.stride, end)
-        first.value = offsets[select(reverse > 0, steps - high, low)]
-        rows.value = offsets[select(reverse > 0, steps - low, high)] - first.value
+        first.value = offsets[select(reverse > 0, steps - high, low)] + band.number * band.height
+        left = offsets[select(reverse > 0, steps - low, high)] - first.value
+        rows.value = greatest(least(left, band.height), 0)
         leave_if(rows.value > 0)
         step.value += stretch.stride
     frame()[slots[0]], frame()[slots[1]] = step.value, rows.value
@@ -124,8 +134,9 @@ def step(
     stretch: Stretch | None = None,
     cursors: Sequence[Cursor] = (),
     reverse: bool = False,
+    band: Band | None = None,
 ) -> None:
-    """Launch `advance`, by default over all steps."""
+    """Launch `advance`, by default over all steps and rows."""
     steps = offsets.size - 1
     # Idle cursors make up a round number, so that most loops share one kernel.
     idle = Cursor(runtime(builder.slot()), offsets.address, runtime(0))
@@ -140,6 +151,7 @@ def step(
         offsets=offsets.address,
         steps=runtime(steps),
         stretch=stretch or Stretch(*map(runtime, (0, steps, 1))),
+        band=band or Band(runtime(0), runtime(sys.maxsize)),
         slots=tuple(map(runtime, slots)),
         cursors=tuple(
             Cursor(slot, Address(at.buffer, at.offset, BYTE), size) for slot, at, size in padded

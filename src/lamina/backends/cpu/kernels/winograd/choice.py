@@ -55,11 +55,17 @@ def _best(
     def cost(scheme: Scheme) -> float:
         tiles = tile_count(scheme, dense, cells)
         transforms = scheme.planes * tiles * (divide_up(cells[3], target.lanes) + vectors)
-        return cycles(scheme.planes, cells[3], tiles, not fixed) + float(TRANSFORM_CYCLES * transforms)
+        return cycles(scheme.planes, cells[3], tiles, not fixed) + float(
+            TRANSFORM_CYCLES * transforms
+        )
 
     best = min((scheme for scheme in SCHEMES if scheme.taps == phases.taps), key=cost, default=None)
     pixels, taps = math.prod(slid_shape(windows, shape, 1)), phases.size**2
-    direct = cycles(taps, shape[3], pixels, 0) if phases.stride == 1 else cycles(1, taps * shape[3], pixels, 0)
+    direct = (
+        cycles(taps, shape[3], pixels, 0)
+        if phases.stride == 1
+        else cycles(1, taps * shape[3], pixels, 0)
+    )
     return best if best and cost(best) < min(0.9 * direct, 0.7 * rival) else None
 
 

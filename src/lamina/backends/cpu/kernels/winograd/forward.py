@@ -151,10 +151,16 @@ class Outputs(NamedTuple):
         for y in loop(0, step):
             tile = Tile(TileShape(step, 1))
             for tap in loop(0, size * size):
-                i, down, j, across = unravel(tap // size * taps * stride + tap % size, [0, stride, taps, stride])
+                i, down, j, across = unravel(
+                    tap // size * taps * stride + tap % size, [0, stride, taps, stride]
+                )
                 channel = (down * stride + across) * depth
-                rows = [row + channel for row in square.pixels([y + i], [x + j for x in range(step)])]
-                slab = weights.start + ((i * taps + j) * channels + channel) * weights.stride + column
+                rows = [
+                    row + channel for row in square.pixels([y + i], [x + j for x in range(step)])
+                ]
+                slab = (
+                    weights.start + ((i * taps + j) * channels + channel) * weights.stride + column
+                )
                 tile.accumulate(depth, strided_rows(rows, 1), slab, weights.stride)
             tile.store(results + y * step * vector_lanes(), vector_lanes())
 

@@ -92,8 +92,10 @@ class Square(NamedTuple):
             return lambda pixel, channel, count: (pixels[pixel] + channel).load(count)
         # Few channels do not repay an address for each pixel: rows get one, and columns a mask.
         across = [as_value(self.left + x).within(source.width) for x in range(size)]
-        lines = [
-            select(as_value(y).within(source.height), source.at(self.image, y, self.left), self.padding)
+        lines: list[Pointer] = [
+            select(
+                as_value(y).within(source.height), source.at(self.image, y, self.left), self.padding
+            )
             for y in (self.top + offset for offset in range(size))
         ]
 
@@ -144,7 +146,7 @@ class Tiling(NamedTuple):
 
     scheme: Scheme
     covered: int
-    """How many pixels, along an axis, a window is sure to weigh. With cells, it has one more."""
+    """How many pixels along an axis a window weighs whole. It may reach into one more cell."""
     source: Images
     padding: Pointer
     top: Index
@@ -237,7 +239,11 @@ class Tiling(NamedTuple):
 def tiling(builder: Builder, scheme: Scheme, x: Strided, windows: Windows, covered: int) -> Tiling:
     numbers = (windows[0].before, windows[1].before, *slid_shape(windows, x.shape, 0)[1:3])
     return Tiling(
-        scheme, covered, images(builder, x, x.shape[3]), padding(scheme.size * x.shape[3]), *map(runtime, numbers)
+        scheme,
+        covered,
+        images(builder, x, x.shape[3]),
+        padding(scheme.size * x.shape[3]),
+        *map(runtime, numbers),
     )
 
 

@@ -1,0 +1,189 @@
+"""Running a chain of kernels on one slice of their rows after another.
+
+What passes between them then stays in one core's cache, and no thread waits for another. That
+suits attention, whose scores are far larger than its inputs, and convolutions on large batches.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from lamina import tables
+from lamina.backends.cpu.target import Target
+from lamina.ir import context
+from lamina.ir.context import Phase
+from lamina.ir.graph import Graph, Node, Operator
+from lamina.ir.primitives.convolution import Convolution, TransposedConvolution
+from lamina.ir.primitives.elementwise import Cast, Elementwise
+from lamina.ir.primitives.leaves import scalar_value
+from lamina.ir.primitives.matmul import MatMul
+from lamina.ir.primitives.pooling import MaxPool, SumPool
+from lamina.ir.primitives.reduction import Reduce
+from lamina.ir.recurrence.bodies import Argument, Body, reapplied
+from lamina.ir.tensor import Shape, Spec, Tensor
+
+CONVOLUTIONS = Convolution | TransposedConvolution
+HEAVY = MatMul | CONVOLUTIONS | MaxPool | SumPool
+WEIGHT_BYTES = 16
+"""What a weight may take once Winograd has transformed it."""
+LEAST_PRODUCTS, LEAST_BATCHES = 8, 32
+"""The fewest slices of each kind of chain. Each is one thread's, so few would leave cores idle."""
+
+
+@dataclass(frozen=True, eq=False)
+class Slices(Operator):
+    """`body` on each cell of a `grid` over the leading axes: `(steps, captured)` to its outputs.
+
+    A step whose extent along such an axis is the same as in the body is not cut there.
+    """
+
+    body: Body
+    grid: Shape
+
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+    def infer(self, steps: list[Tensor], captured: list[Tensor]) -> list[Spec]:
+        rank = len(self.grid)
+        return [
+            Spec((*map(math.prod, zip(self.grid, y.shape, strict=False)), *y.shape[rank:]), y.dtype)
+            for y in self.body.outputs
+        ]
+
+
+@dataclass
+class Chain:
+    """Nodes whose results begin with the axes `leading`, along which nothing is mixed."""
+
+    leading: Shape
+    grid: Shape
+    room: int
+    """The bytes of weights that may still join, and stay in the second cache."""
+    nodes: list[Node] = field(default_factory=list)
+    made: set[Tensor] = field(default_factory=set)
+
+    def cut_axes(self, node: Node, position: int) -> list[int]:
+        """The axes along which an operand is cut."""
+        x, rank = node.inputs[position], node.outputs[0].ndim
+        if position and isinstance(node.operator, CONVOLUTIONS):
+            return []
+        end = rank - 2 if position and isinstance(node.operator, MatMul) else rank
+        axes = range(rank - x.ndim, min(len(self.grid), end))
+        return [axis for axis in axes if self.grid[axis] > 1 and x.shape[axis - rank] > 1]
+
+    def take(self, node: Node) -> bool:
+        operator, rank = node.operator, len(self.leading)
+        match operator:
+            case Elementwise() | Cast():
+                suits = not self.made.isdisjoint(node.inputs)
+            case Reduce(_, axes):
+                suits = node.inputs[0] in self.made and min(axes, default=0) >= rank
+            case MatMul():
+                suits = node.inputs[1].ndim > 2 and node.inputs[1] not in self.made
+            case Convolution() | TransposedConvolution():
+                self.room -= WEIGHT_BYTES * node.inputs[1].size
+                suits = rank == 1 and self.room >= 0 and node.inputs[1] not in self.made
+            case MaxPool() | SumPool():
+                suits = rank == 1
+            case _:
+                return False
+        y, first = node.outputs[0], (self.nodes or [node])[0].outputs[0]
+        fits = y.ndim == first.ndim and y.shape[:rank] == self.leading
+        if suits and fits and all(x.size for x in (y, *node.inputs)):
+            self.nodes.append(node)
+            self.made.update(node.outputs)
+            return True
+        return False
+
+    def body(self, results: list[Tensor]) -> tuple[Body, list[Tensor], list[Tensor]]:
+        """The body for one slice, with the tensors that are its steps and that it captures."""
+        inner: dict[Tensor, Tensor] = {}
+        arguments: dict[tuple[int, Shape], tuple[Tensor, Tensor]] = {}
+
+        def operand(node: Node, position: int, x: Tensor) -> Tensor:
+            if x in inner or (x.size == 1 and scalar_value(x) is not None):
+                return inner.get(x, x)
+            axes = self.cut_axes(node, position)
+            whole = (1,) * (node.outputs[0].ndim - x.ndim) + x.shape if axes else x.shape
+            shape = tuple(n // self.grid[at] if at in axes else n for at, n in enumerate(whole))
+            if (key := (id(x), shape)) not in arguments:
+                arguments[key] = x, Argument(shape, x.dtype)()
+            return arguments[key][1]
+
+        for node in self.nodes:
+            operands = [operand(node, *pair) for pair in enumerate(node.inputs)]
+            inner.update(zip(node.outputs, reapplied(node, operands), strict=True))
+        steps = [pair for pair in arguments.values() if pair[0].size != pair[1].size]
+        captured = [pair for pair in arguments.values() if pair[0].size == pair[1].size]
+        outputs = [inner[y] for y in results]
+        body = Body([a for _, a in steps], [], [a for _, a in captured], outputs, [])
+        return body, [x for x, _ in steps], [x for x, _ in captured]
+
+
+def _grid(leading: Shape, row_bytes: int, budget: int, least: int) -> Shape:
+    """The coarsest cuts, from the first axis on, into `least` slices that fit the `budget`."""
+    grid = [1] * len(leading)
+    for axis, extent in enumerate(leading):
+        inner, made = row_bytes * math.prod(leading[axis + 1 :]), math.prod(grid)
+        finest = extent // 32 if axis == len(leading) - 1 > 0 else extent  # a product needs rows
+        for count in (n for n in range(1, min(finest, 4096) + 1) if extent % n == 0):
+            grid[axis] = count
+            if inner * extent // count <= budget and made * count >= least:
+                return tuple(grid)
+    return tuple(grid)
+
+
+def _begun(node: Node, target: Target) -> Chain | None:
+    """The chain that starts with `node`, if its result would not stay in the cache."""
+    if not isinstance(node.operator, MatMul | CONVOLUTIONS):
+        return None
+    y, is_product = node.outputs[0], isinstance(node.operator, MatMul)
+    if 4 * y.size < target.level2 // 2:
+        return None
+    leading, least = (y.shape[:-1], LEAST_PRODUCTS) if is_product else (y.shape[:1], LEAST_BATCHES)
+    grid = _grid(leading, 4 * y.size // math.prod(leading), target.level2 // 8, least)
+    chain = Chain(leading, grid, target.level2 // 2)
+    return chain if math.prod(grid) >= least and chain.take(node) else None
+
+
+def _chains(graph: Graph, target: Target) -> Iterator[Chain]:
+    """Each ends before anything else reads from it, so it can run where its last node stands."""
+    chain = None
+    for node in graph.nodes:
+        if chain and chain.take(node):
+            continue
+        begun = _begun(node, target)
+        if chain and (begun or not chain.made.isdisjoint(node.inputs)):
+            yield chain
+            chain = None
+        chain = begun or chain
+    yield from [chain] if chain else []
+
+
+def slice_chains(graph: Graph, target: Target) -> Graph:
+    """Gradients need most of what would stay in the cache, so graphs that have any are left."""
+    if any(node.origin.phase is Phase.BACKWARD for node in graph.nodes):
+        return graph
+    chains = [
+        chain
+        for chain in _chains(graph, target)
+        if sum(isinstance(node.operator, HEAVY) for node in chain.nodes) > 1
+    ]
+    if not chains:
+        return graph
+    owners: dict[Node | None, Chain] = {node: chain for chain in chains for node in chain.nodes}
+    new: dict[Tensor, Tensor] = {}
+    for node in graph.nodes:
+        if (chain := owners.get(node)) is None:
+            results = node.on([new[x] for x in node.inputs])
+            new.update(zip(node.outputs, tables.leaves(results), strict=True))
+        elif node is chain.nodes[-1]:
+            made = (y for member in chain.nodes for y in member.outputs)
+            wanted = [y for y in made if any(owners.get(u) is not chain for u in graph.users[y])]
+            body, steps, captured = chain.body(wanted)
+            rank = wanted[0].ndim
+            with context.setting(context.origin, chain.nodes[0].origin):
+                steps = [new[x].reshape((1,) * (rank - x.ndim) + x.shape) for x in steps]
+                results = Slices(body, chain.grid)(steps, [new[x] for x in captured])
+            new.update(zip(wanted, results, strict=True))
+    outputs = graph.output_structure.fill(new[y] for y in graph.outputs)
+    return graph.replacing(outputs, [new[effect] for effect in graph.effects])
