@@ -137,7 +137,7 @@ def _begun(node: Node, target: Target) -> Chain | None:
     if not isinstance(node.operator, MatMul | CONVOLUTIONS):
         return None
     y, is_product = node.outputs[0], isinstance(node.operator, MatMul)
-    if 4 * y.size < target.level2 // 2:
+    if 4 * y.size <= target.level2 // 2:
         return None
     leading, least = (y.shape[:-1], LEAST_PRODUCTS) if is_product else (y.shape[:1], LEAST_BATCHES)
     grid = _grid(leading, 4 * y.size // math.prod(leading), target.level2 // 8, least)
