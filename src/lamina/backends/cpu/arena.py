@@ -17,14 +17,30 @@ def place(uses: Sequence[Iterable[Buffer]], start: int) -> int:
     """Give offsets from `start` on to the arena's buffers, and return where the arena ends.
 
     `uses` lists the buffers of each instruction. A buffer's space is free before its first use and
-    after its last. The largest are packed tightly, the largest first, which takes quadratic time.
-    But where it costs little space, all go `_among_equals`, which is faster to run.
+    after its last. If it can, it overwrites what it is made from: that memory is in the cache.
     """
     lives: dict[Buffer, range] = {}
     for time, buffers in enumerate(uses):
         for buffer in buffers:
             if buffer.slot == ARENA:
                 lives[buffer] = range(lives[buffer].start if buffer in lives else time, time + 1)
+    spans: dict[Buffer, range] = {}
+    hosts: dict[Buffer, Buffer] = {}
+    for buffer, life in lives.items():
+        offered = (hosts[old] for old in buffer.may_replace if old in hosts and len(life) > 1)
+        host = hosts[buffer] = next((h for h in offered if spans[h].stop == life.start + 1), buffer)
+        spans[host] = range(spans.get(host, life).start, life.stop)
+    end = _pack(spans, start)
+    for buffer, host in hosts.items():
+        buffer.offset = host.offset
+    return end
+
+
+def _pack(lives: dict[Buffer, range], start: int) -> int:
+    """The largest buffers are packed tightly, the largest first, which takes quadratic time.
+
+    But where it costs little space, all go `_among_equals`, which is faster to run.
+    """
     roomy, offsets = _among_equals(lives, start), [buffer.offset for buffer in lives]
     large = heapq.nlargest(512, (b for b in lives if b.size >= 1 << 17), lambda b: b.size)
     packed = set(large)

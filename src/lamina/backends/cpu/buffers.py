@@ -29,6 +29,8 @@ class Buffer:
     """What an absolute address points into, kept alive here."""
     overread: bool = False
     """Whether a kernel reads whole vectors past the end, which only our own memory allows."""
+    may_replace: tuple[Buffer, ...] = ()
+    """Those that the kernel which fills this one reads only where it is about to write."""
 
 
 class Address(NamedTuple):
@@ -110,6 +112,12 @@ class Strided(NamedTuple):
     def is_contiguous(self) -> bool:
         dense = zip(self.shape, self.strides, row_major(self.shape), strict=True)
         return self.buffer is not None and all(n == 1 or a == b for n, a, b in dense)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it is all of a buffer in the arena, in order."""
+        buffer, size = self.buffer, self.size * self.dtype.itemsize
+        return bool(buffer and buffer.slot == ARENA and buffer.size == size and self.is_contiguous)
 
     def _viewed(self, shape: Shape, strides: Shape) -> Strided:
         return Strided(self.buffer, self.dtype, shape, strides, self.offset, self.live)

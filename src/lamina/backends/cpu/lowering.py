@@ -1,6 +1,7 @@
 """From a scheduled graph to the instructions of a plan."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -92,8 +93,7 @@ def lower(graph: Graph, target: Target, fixed_extents: set[int]) -> Builder:
     for slot, tensor in enumerate(graph.outputs, first_output):
         array, sink = arrays[tensor], _in_slot(tensor, slot)
         builder.origins, buffer = (tensor.node.origin,), array.buffer
-        is_ours = buffer and buffer.slot == ARENA and not buffer.overread and array.is_contiguous
-        if buffer and is_ours and buffer.size == array.size * array.dtype.itemsize:
+        if buffer and array.is_whole and not buffer.overread:
             buffer.slot = slot  # computed where the caller wants it
         else:
             loops.copy(builder, array, sink)
@@ -324,6 +324,7 @@ class Lowering(ConvertBase[Strided]):
             array.regrouped(folded if result.fold else shape)
             for array, result in zip(results.values(), formula.results, strict=True)
         ]
+        _offer(sources, sinks, [arrays[x] for x in group.inputs])
         if producer := group.producer:
             assert isinstance(producer.operator, Producer)
             inputs = [arrays[tensor] for tensor in producer.inputs]
@@ -367,6 +368,16 @@ class Lowering(ConvertBase[Strided]):
         computing, self.builder.entries = self.builder.entries, self.commits
         yield
         self.builder.entries = computing
+
+
+def _offer(sources: list[Strided], sinks: list[Strided], read: list[Strided]) -> None:
+    """Let sinks overwrite the sources that are laid out like them, and `read` in no other way."""
+    counts = Counter(array.buffer for array in read)
+    free = [x for x in sources if x.is_whole and counts[x.buffer] == 1]
+    for sink in sinks:
+        if sink.buffer and sink.is_whole:
+            alike = (x.buffer for x in free if (x.shape, x.dtype) == (sink.shape, sink.dtype))
+            sink.buffer.may_replace = tuple(filter(None, alike))
 
 
 def _matrix(shape: tuple[int, ...]) -> tuple[int, int]:
