@@ -41,6 +41,24 @@ def test_winograd_keeps_an_outlier_within_its_windows(target, channels, size, si
                 assert distance(found, expected) < TOLERANCE, outlier
 
 
+@pytest.mark.parametrize(
+    ("target", "size", "stride"), [("avx512", 7, 2), ("avx2", 5, 2), ("neon", 11, 4)]
+)
+def test_strided_winograd_keeps_an_outlier_within_its_windows(target, size, stride):
+    layer, clean = nn.Conv2d(64, size, stride=stride, padding=2, bias=False), normal(1, 4, 80, 83)
+    with settings.environment(target, checking=False):
+        assert any("Winograd" in description for description, _ in calls(layer, clean))
+        weight = torch.tensor(layer.state_dict()["weight"], dtype=torch.float64)
+        for number, outlier in enumerate(OUTLIERS * 6):
+            x = clean.copy()
+            x[0, number % 4, number * 5 % 80, number * 7 % 83] = outlier
+            expected, reached = (
+                torch.conv2d(torch.tensor(images).double(), taps, None, stride, 2).numpy()
+                for images, taps in ((x, weight), (x != clean, abs(weight)))
+            )
+            assert distance(layer(x)[reached == 0], expected[reached == 0]) < TOLERANCE, outlier
+
+
 @pytest.mark.parametrize("special", [np.nan, np.inf])
 def test_winograd_keeps_a_non_finite_cotangent_within_its_windows(special):
     with settings.environment("avx2", checking=False):

@@ -15,7 +15,6 @@ from lamina.backends.cpu import (
     fusion,
     layout,
     plan,
-    selection,
     slicing,
     target,
     threads,
@@ -23,6 +22,7 @@ from lamina.backends.cpu import (
 from lamina.backends.cpu.kernels import pairs
 from lamina.backends.cpu.kernels.sparse import convolution as sparse
 from lamina.backends.cpu.kernels.winograd import choice
+from lamina.backends.cpu.selection import products
 from lamina.ir import passes
 
 THREADS = (1, 2, 5)
@@ -68,7 +68,7 @@ def many_cores():
 
 def eager_skipping():
     """Every product skips zeros, as those after a rectifier do."""
-    return replaced((selection, "density", lambda x: 0.5), (sparse, "cycles", lambda *_: -math.inf))
+    return replaced((products, "density", lambda x: 0.5), (sparse, "cycles", lambda *_: -math.inf))
 
 
 def eager_pairs():

@@ -15,6 +15,15 @@ CASES = {
         "depthwise",
     ),
     "wide window": (lambda: nn.Conv2d(5, 13, padding=6, groups=5), (1, 5, 15, 18), "depthwise"),
+    "few from many": (
+        lambda: nn.Conv2d(6, 5, padding=(2, 1), dilation=(2, 1)),
+        (2, 40, 13, 12),
+        "of taps",
+    ),
+    "one from many": (lambda: nn.Conv2d(1, 3, padding=1), (2, 40, 9, 12), "of taps"),
+    "strided": (lambda: nn.Conv2d(40, 7, stride=2, padding=(3, 1)), (2, 4, 70, 65), "F(3, 4)"),
+    "patches": (lambda: nn.Conv2d(48, 11, stride=4), (2, 3, 90, 101), "F(4, 3)"),
+    "two taps": (lambda: nn.Conv2d(64, 4, stride=2, padding=1), (2, 16, 40, 41), "F(5, 2)"),
     "dilated": (
         lambda: nn.Conv2d(48, 3, padding=(3, 1), dilation=(2, 3)),
         (2, 48, 25, 26),
@@ -29,7 +38,7 @@ def test_it_is_chosen_and_keeps_infinity_in_its_place(name, target, monkeypatch)
     monkeypatch.setenv("LAMINA_TARGET", target)
     make, shape, method = CASES[name]
     layer, x = make(), normal(*shape)
-    assert method in methods(layer, x)
+    assert method in methods(layer, x) or (method, target) == ("of taps", "neon")
     check_both_passes(layer, x)
     x[0, 0, 5, 6] = np.inf
     with np.errstate(invalid="ignore"):
@@ -75,3 +84,18 @@ def test_many_channels_to_half_a_vector(columns, monkeypatch):
     monkeypatch.setenv("LAMINA_TARGET", "avx512")
     check_both_passes(nn.Conv2d(columns, 5, padding=2), normal(2, 12, 20, 20))
     check_both_passes(nn.Conv2d(columns, 3, padding=1), normal(2, 700, 12, 12))
+
+
+@pytest.mark.parametrize(("outputs", "stride", "width"), [(6, 1, 28), (3, 2, 23), (1, 1, 20)])
+def test_runs_of_pixels_keep_a_nan_in_its_taps(outputs, stride, width, monkeypatch):
+    monkeypatch.setenv("LAMINA_TARGET", "avx512")
+    layer, x = nn.Conv2d(outputs, 5, stride=stride), normal(3, 2, 11, width)
+    check_both_passes(layer, x)
+    x[0, 0, 4, 1], cotangent = np.nan, normal(*layer(x).shape, seed=1)
+    found = (lm.forward_backward(layer, x, cotangent, backend=b)[2] for b in ("cpu", "numpy"))
+    assert_near(*found)
+
+
+@pytest.mark.parametrize("stride", [1, 2, (1, 3)])
+def test_the_gradient_towards_few_channels_takes_shares_of_one_row(stride):
+    check_both_passes(nn.Conv2d(24, 5, stride=stride, padding=(1, 2)), normal(2, 6, 14, 17))

@@ -6,7 +6,7 @@ from lamina.backends.cpu.layout import Stored, choose_layouts
 from lamina.backends.cpu.lowering import lower
 from lamina.backends.cpu.plan import Plan, Prepared, Workspace
 from lamina.backends.cpu.recomputation import recompute
-from lamina.backends.cpu.selection import Selection
+from lamina.backends.cpu.selection.rule import Selection
 from lamina.backends.cpu.slicing import slice_chains
 from lamina.ir.graph import Graph
 

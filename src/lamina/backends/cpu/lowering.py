@@ -11,7 +11,7 @@ import numpy as np
 
 from lamina.backends.cpu import overlap, repetition
 from lamina.backends.cpu.banding import BandedLoop
-from lamina.backends.cpu.buffers import ARENA, FIRST_ARRAY, Buffer, Live, Strided, runtime
+from lamina.backends.cpu.buffers import FIRST_ARRAY, Buffer, Live, Strided, runtime
 from lamina.backends.cpu.calls import Builder, Entry, Pause
 from lamina.backends.cpu.control import loop
 from lamina.backends.cpu.fusion import Group, fuse
@@ -324,7 +324,8 @@ class Lowering(ConvertBase[Strided]):
             array.regrouped(folded if result.fold else shape)
             for array, result in zip(results.values(), formula.results, strict=True)
         ]
-        _offer(sources, sinks, [arrays[x] for x in group.inputs])
+        if shape and shape[-1] % builder.target.lanes == 0:  # a load would wait for a masked store
+            _offer(sources, sinks, [arrays[x] for x in group.inputs])
         if producer := group.producer:
             assert isinstance(producer.operator, Producer)
             inputs = [arrays[tensor] for tensor in producer.inputs]

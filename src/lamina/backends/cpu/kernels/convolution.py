@@ -226,8 +226,9 @@ def weight_gradient(
                 base: Index, offset: int, starts: list[Pointer] = starts, coming: Pointer = coming
             ) -> list[Pointer]:
                 corner = offsets[base + offset]
-                (coming + (base + offset) * cotangent.step).prefetch()
-                (starts[0] + corner + 32).prefetch()  # for the tiles after this one
+                if shape.vectors > 1:  # a narrower tile has no loads to spare
+                    (coming + (base + offset) * cotangent.step).prefetch()
+                    (starts[0] + corner + 32).prefetch()  # for the tiles after this one
                 return [start + corner for start in starts]
 
             # Each chunk is summed by itself first, which keeps the rounding error small.

@@ -65,7 +65,7 @@ class Planes(NamedTuple):
 
 
 class Square(NamedTuple):
-    """The pixels of an image from `(top, left)` on. `padding` is a row of zeros, for those outside."""
+    """The pixels of an image from `(top, left)` on. Those outside read `padding`, a blank row."""
 
     source: Images
     image: Index

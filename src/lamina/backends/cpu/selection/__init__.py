@@ -1,0 +1,1 @@
+"""Choosing the kernels for products, convolutions and pooling, from their shapes alone."""

@@ -1,0 +1,121 @@
+"""The pass that replaces heavy primitives by kernels, in a graph and in the bodies within it."""
+
+from collections.abc import Container
+from dataclasses import replace
+
+from lamina.backends.cpu.banding import banded
+from lamina.backends.cpu.kernels.channelwise import (
+    CHOSEN,
+    MAXIMUM,
+    SUM,
+    Slide,
+)
+from lamina.backends.cpu.kernels.geometry import POINT
+from lamina.backends.cpu.layout import Order, Store, choose_layouts, stored_order
+from lamina.backends.cpu.selection.convolutions import convolution, transposed
+from lamina.backends.cpu.selection.gradients import direct_gradient, weight_gradient
+from lamina.backends.cpu.selection.products import Setting, matrix_product
+from lamina.backends.cpu.slicing import Slices
+from lamina.backends.cpu.target import Target
+from lamina.ir.graph import Graph, Node
+from lamina.ir.primitives.convolution import (
+    Convolution,
+    ConvolutionWeightGradient,
+    TransposedConvolution,
+)
+from lamina.ir.primitives.host import HostCall
+from lamina.ir.primitives.indexing import ReplaceRows
+from lamina.ir.primitives.matmul import MatMul
+from lamina.ir.primitives.movement import (
+    Concatenate,
+    Transpose,
+    full,
+    inverse,
+)
+from lamina.ir.primitives.pooling import MaxPool, SumPool, Unpool
+from lamina.ir.primitives.reduction import Reduce, neutral
+from lamina.ir.recurrence.bodies import Body, arguments_like, substitute
+from lamina.ir.recurrence.loops import Loop, RowProduct
+from lamina.ir.tensor import Tensor
+from lamina.tables import Activity
+
+
+class Selection:
+    """The rule that replaces a graph's heavy primitives. `fixed` tensors are prepared ahead."""
+
+    def __init__(
+        self, graph: Graph, target: Target, fixed: Container[Tensor], in_loop: bool = False
+    ) -> None:
+        self.users, self.target, self.fixed = graph.users, target, fixed
+        self.in_loop = in_loop
+
+    def __call__(self, node: Node, inputs: list[Tensor]) -> Activity:
+        operator = node.operator
+        if isinstance(operator, ReplaceRows) and inputs[1].size == 0:
+            return inputs[0]
+        if (
+            inputs
+            and not isinstance(operator, HostCall | Store | Loop)
+            and (
+                all(y.size == 0 for y in node.outputs)
+                or (any(x.size == 0 for x in inputs) and not isinstance(operator, Concatenate))
+            )
+        ):
+            folds = operator.function if isinstance(operator, Reduce) else "add"
+            return node.structure.fill(
+                full(y.shape, neutral(folds, y.dtype), y.dtype) for y in node.outputs
+            )
+        target = self.target
+        setting = Setting(target, len(inputs) > 1 and node.inputs[1] in self.fixed, self.in_loop)
+        match operator:
+            case MatMul():
+                return matrix_product(setting, inputs[0], inputs[1])
+            case Convolution(windows, groups):
+                return convolution(setting, inputs[0], inputs[1], windows, groups)
+            case TransposedConvolution():
+                return transposed(setting, inputs[0], inputs[1], operator)
+            case ConvolutionWeightGradient(windows, groups):
+                return weight_gradient(target, inputs[0], inputs[1], windows, groups)
+            case MaxPool(windows):
+                if self.users[node.outputs[1]]:
+                    return Slide(MAXIMUM, windows, winners=node.outputs[1].dtype)(*inputs)
+                return Slide(MAXIMUM, windows)(*inputs) * 2  # the second result is never read
+            case RowProduct():
+                x, cotangent = (matrix.reshape(1, 1, *matrix.shape) for matrix in inputs[:2])
+                total = direct_gradient(target, x, cotangent, POINT, 1, inputs[2])
+                return total.reshape(node.outputs[0].shape)
+            case Loop():
+                offsets, steps, carries, captured = node.arguments(inputs)
+                loop = banded(operator, offsets.size - 1, target)
+                body, values = self._body(loop.body, captured, in_loop=True)
+                return replace(loop, body=body)(offsets, steps, carries, values)
+            case Slices(body, grid):
+                steps, captured = node.arguments(inputs)
+                body, values = self._body(body, captured, in_loop=False)
+                return Slices(body, grid)(steps, values)
+            case SumPool(windows):
+                return Slide(SUM, windows)(*inputs)
+            case Unpool(windows, extents):
+                return Slide(CHOSEN if len(inputs) == 2 else SUM, windows, extents)(*inputs)
+        return None
+
+    def _body(self, body: Body, captured: list[Tensor], in_loop: bool) -> tuple[Body, list[Tensor]]:
+        """`body` with its kernels, and what it then captures: its weights are packed outside."""
+        orders = [stored_order(x) for x in captured]
+        stored = [x.node.inputs[0] if o else x for x, o in zip(captured, orders, strict=True)]
+        return body.derived(_selected, self.target, in_loop, *orders).lifted(stored)
+
+
+def _selected(body: Body, target: Target, in_loop: bool, *orders: Order | None) -> Body:
+    """`body` with its kernels, capturing each tensor as it is stored, by its `stored_order`."""
+    given = list(zip(body.captured, orders, strict=True))
+    stored = arguments_like(x.transpose(order) if order else x for x, order in given)
+    views = {
+        x: argument.transpose(inverse(order)) if order else argument
+        for (x, order), argument in zip(given, stored, strict=True)
+    }
+    body = body.giving(substitute(body.results, views), captured=stored)
+    if any(isinstance(node.operator, Transpose) for node in body.graph.nodes):
+        body = body.rewritten(choose_layouts(body.graph))
+    fixed = body.graph.users.keys() - body.varying.keys()
+    return body.rewritten(body.graph.rewrite(Selection(body.graph, target, fixed, in_loop)))
