@@ -1,12 +1,16 @@
 """Giving the buffers of a plan their places in one arena."""
 
+import bisect
 import heapq
-from collections import defaultdict
+import itertools
 from collections.abc import Iterable, Sequence
 
 from lamina.backends.cpu.buffers import ARENA, Buffer
 from lamina.memory import ALIGNMENT
 from lamina.rounding import round_up
+
+SMALL = 8 << 10
+"""A buffer of fewer bytes does not hold up a larger berth."""
 
 
 def _room(buffer: Buffer) -> int:
@@ -39,17 +43,17 @@ def place(uses: Sequence[Iterable[Buffer]], start: int) -> int:
 def _pack(lives: dict[Buffer, range], start: int) -> int:
     """The largest buffers are packed tightly, the largest first, which takes quadratic time.
 
-    But where it costs little space, all go `_among_equals`, which is faster to run.
+    But where it costs little space, all go `_centred`, which is faster to run.
     """
-    roomy, offsets = _among_equals(lives, start), [buffer.offset for buffer in lives]
+    roomy, offsets = _centred(lives, start), [buffer.offset for buffer in lives]
     large = heapq.nlargest(512, (b for b in lives if b.size >= 1 << 17), lambda b: b.size)
     packed = set(large)
-    start = end = _among_equals({b: life for b, life in lives.items() if b not in packed}, start)
+    start = end = _centred({b: life for b, life in lives.items() if b not in packed}, start)
     for number, buffer in enumerate(large):
         life = lives[buffer]
         met = [b for b in large[:number] if life.start in lives[b] or lives[b].start in life]
         end = max(end, _fit(buffer, met, start))
-    if roomy > min(1.4 * end, end + (4 << 20)):
+    if roomy > max(1.05 * end, end + (4 << 20)):
         return end
     for buffer, offset in zip(lives, offsets, strict=True):
         buffer.offset = offset
@@ -67,16 +71,30 @@ def _fit(buffer: Buffer, others: list[Buffer], start: int) -> int:
     return buffer.offset + size
 
 
-def _among_equals(lives: dict[Buffer, range], start: int) -> int:
-    """Place buffers where ones of the same size were: threads then get the shares they had."""
-    free: dict[int, list[int]] = defaultdict(list)
-    held: list[tuple[int, int, int]] = []
+def _centred(lives: dict[Buffer, range], start: int) -> int:
+    """Buffers take turns in berths, each around the middle of its own.
+
+    Threads share a buffer in order, so they then write mostly where they wrote before, and need not
+    fetch those lines from each other's caches.
+    """
+    berths: dict[Buffer, int] = {}
+    sizes: list[int] = []
+    free: list[tuple[int, int]] = []
+    held: list[tuple[int, int]] = []
     for buffer, life in lives.items():
         while held and held[0][0] <= life.start:
-            _, size, offset = heapq.heappop(held)
-            free[size].append(offset)
+            _, berth = heapq.heappop(held)
+            bisect.insort(free, (sizes[berth], berth))
         size = _room(buffer)
-        buffer.offset = free[size].pop() if free[size] else start
-        start = max(start, buffer.offset + size)
-        heapq.heappush(held, (life.stop, size, buffer.offset))
-    return start
+        best = min(bisect.bisect_left(free, (size, 0)), len(free) - 1)
+        if free and not size < SMALL < free[best][0]:
+            _, berth = free.pop(best)
+        else:
+            berth = len(sizes)
+            sizes.append(0)
+        berths[buffer], sizes[berth] = berth, max(sizes[berth], size)
+        heapq.heappush(held, (life.stop, berth))
+    starts = list(itertools.accumulate(sizes, initial=start))
+    for buffer, berth in berths.items():
+        buffer.offset = starts[berth] + round_up((sizes[berth] - _room(buffer)) // 2, ALIGNMENT)
+    return starts[-1]
