@@ -6,6 +6,7 @@ emitted; what it computes with `Value`s happens when it runs. An `Index` may be 
 
 from __future__ import annotations
 
+import math
 import struct
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -241,6 +242,18 @@ def splat(scalar: Value, lanes: int) -> Value:
         return scalar
     single = instruction(f"insertelement {type_of(scalar.dtype, 1)} poison, {scalar}, i64 0")
     return Value(single, scalar.dtype, 1).shuffled([0] * lanes)
+
+
+def zipped(vectors: list[Value]) -> Value:
+    """One long vector: the first lane of each of `vectors`, then the second of each, and so on."""
+    count, lanes = len(vectors), vectors[0].lanes
+    vectors = vectors + vectors[:1] * (-count % 2 ** math.ceil(math.log2(count)))
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [a.shuffled(range(2 * a.lanes), b) for a, b in pairs]
+    return vectors[0].shuffled(
+        [row * lanes + lane for lane in range(lanes) for row in range(count)]
+    )
 
 
 def lane_numbers(dtype: DTypeLike = INT) -> Value:

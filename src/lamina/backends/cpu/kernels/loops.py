@@ -26,6 +26,7 @@ from lamina.backends.cpu.language import (
     opaque,
     select,
     vector_lanes,
+    zipped,
 )
 from lamina.ir.primitives.movement import Region, along, permuted
 from lamina.ir.tensor import Shape
@@ -114,7 +115,13 @@ def _transpose(patch: Patch, rows: Index, columns: Index, tail: int | None) -> N
     (source,), (sink,), lanes = patch.sources, patch.sinks, vector_lanes()
     low = [lane // 2 + lane % 2 * lanes for lane in range(lanes)]
     high = [pick + lanes // 2 for pick in low]
+    few = columns if isinstance(columns, int) and is_static(sink.row, columns) else lanes
     for row, height in vectors(rows):
+        if few <= lanes // 4 and is_static(
+            height, lanes
+        ):  # as an image's channels: rows lie end to end
+            sink.at(row, 0).store(zipped([source.at(row, at).load() for at in range(few)]))
+            continue
         for column, width in vectors(columns, tail=tail):
             offsets = [least(offset, width - 1) for offset in range(lanes)]
             square = [source.at(row, column + offset).load(height) for offset in offsets]

@@ -1,6 +1,5 @@
 """Convolution to so few channels that they would leave a vector empty: pixels fill it instead."""
 
-import math
 from dataclasses import dataclass
 
 from lamina.backends.cpu.buffers import Strided, runtime
@@ -10,7 +9,15 @@ from lamina.backends.cpu.kernels import loops
 from lamina.backends.cpu.kernels.formula import Patch
 from lamina.backends.cpu.kernels.native import Epilogue, Producer
 from lamina.backends.cpu.kernels.tile import Tile, TileShape, strided_rows
-from lamina.backends.cpu.language import Index, Pointer, Value, greatest, least, vector_lanes
+from lamina.backends.cpu.language import (
+    Index,
+    Pointer,
+    Value,
+    greatest,
+    least,
+    vector_lanes,
+    zipped,
+)
 from lamina.ir.primitives.windows import Windows, slid_shape
 from lamina.ir.tensor import Shape, Spec, Tensor
 from lamina.rounding import divide_up
@@ -51,25 +58,13 @@ def planar_convolution(
             sums = [vector for _, _, vector in tile]
             for vector in range(shape.vectors):
                 (interleaved + vector * shape.rows * lanes).store(
-                    _zipped(sums[vector :: shape.vectors])
+                    zipped(sums[vector :: shape.vectors])
                 )
             for y in loop(first // width, least(divide_up(first + run, width), down)):
                 start = y * width - first
                 for x in loop(greatest(0 - start, 0), least(across, run - start)):
                     pixel = (interleaved + (start + x) * shape.rows).load()
                     finish((image * down + y) * across + x, pixel)
-
-
-def _zipped(vectors: list[Value]) -> Value:
-    """One long vector: the first lane of each of `vectors`, then the second of each, and so on."""
-    count, lanes = len(vectors), vectors[0].lanes
-    vectors = vectors + vectors[:1] * (-count % 2 ** math.ceil(math.log2(count)))
-    while len(vectors) > 1:
-        pairs = zip(vectors[::2], vectors[1::2], strict=True)
-        vectors = [a.shuffled(range(2 * a.lanes), b) for a, b in pairs]
-    return vectors[0].shuffled(
-        [row * lanes + lane for lane in range(lanes) for row in range(count)]
-    )
 
 
 @dataclass(frozen=True)
