@@ -12,6 +12,7 @@ MAX_DEPTH = 64
 MAX_TABLES = 100_000
 """Within one table. A few lists that repeat each other can stand for more than could be visited."""
 _TABLES = (list, tuple, dict)
+_BRANCHES = (*_TABLES, type(None))
 
 
 class Structure(NamedTuple):
@@ -81,9 +82,12 @@ def _gathered(
     room[0] -= 1
     if room[0] < 0:
         raise ShapeError(f"a table holds over {MAX_TABLES:,} tables; make an array of its rows")
-    children = tuple(
-        [_gathered(entry, leaves, is_leaf, depth + 1, room) for entry in entries(value)]
-    )
+    held = entries(value)
+    if any(issubclass(kind, _BRANCHES) for kind in set(map(type, held))):
+        children = tuple([_gathered(entry, leaves, is_leaf, depth + 1, room) for entry in held])
+    else:
+        leaves += held
+        children = (LEAF,) * len(held)
     if isinstance(value, dict):
         return Structure(dict, tuple(value), children)
     return Structure(type(value), (), children)

@@ -62,9 +62,11 @@ def test_inner_loops_use_whole_vectors_and_do_not_spill(kernel, target):
     (make, shape, backward), (machine, whole, fused, spill) = PRODUCTS[kernel], PROCESSORS[target]
     with settings.environment(target, checking=False):
         found = calls(make(), np.zeros(shape, np.float32), backward)
-    call = next(c for text, c in found if c.kernel.__name__ == kernel or text.endswith("products"))
-    loops = innermost_loops(jit.assembly(call.module(), machine))
-    products = UNROLLED * math.prod(call.arguments["shape"])
+    call = next(
+        c for text, c in found if c.kernel.function.__name__ == kernel or text.endswith("products")
+    )
+    loops = innermost_loops(jit.assembly(call.kernel.module(), machine))
+    products = UNROLLED * math.prod(dict(call.kernel.arguments)["shape"])
     loop = next(lines for lines in loops if count(fused, lines) == products)
     assert count(whole, loop) == count(fused, loop) >= 40
     assert count(whole, loop) > len(loop) * 0.4

@@ -71,7 +71,9 @@ def check(make, x, kernels):
         lm.seed(0)
         with settings.on_threads(count), settings.on_cores(count * count):
             model = make()
-            reached = {c.kernel.__name__ for b in (False, True) for _, c in calls(model, x, b)}
+            reached = {
+                c.kernel.function.__name__ for b in (False, True) for _, c in calls(model, x, b)
+            }
             assert kernels <= reached
             runs.append(passes(model, x))
     for expected, first, *others in zip(passes(model, x, "numpy"), *runs, strict=True):

@@ -3,7 +3,6 @@
 import math
 import os
 from contextlib import ExitStack, contextmanager
-from types import SimpleNamespace
 from unittest import mock
 
 import lamina as lm
@@ -59,7 +58,7 @@ def finely_cut():
 
 def on_cores(count):
     """Plans are made as for a machine with this many."""
-    return replaced((calls, "machine", SimpleNamespace(available_cores=lambda: count)))
+    return replaced((calls, "_cores", lambda: count))
 
 
 def many_cores():

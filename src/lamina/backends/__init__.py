@@ -23,7 +23,7 @@ from lamina.ir.graph import Graph
 from lamina.ir.parameter import Parameter
 from lamina.ir.primitives.effects import Assign
 from lamina.ir.primitives.leaves import Input, Read
-from lamina.ir.recurrence.scan import prune_scans
+from lamina.ir.recurrence.scan import pruning
 from lamina.ir.turns import Claim
 from lamina.tables import Activity, Structure
 
@@ -47,7 +47,7 @@ def prepare(graph: Graph) -> Graph:
 
 def primitive_form(graph: Graph) -> tuple[Graph, bool]:
     """`graph` as back ends take it, and whether it gained a last input, the key of its noise."""
-    graph = passes.expand(prune_scans(graph), completely=True)
+    graph = passes.expand(graph, completely=True, first=pruning(graph))
     if not passes.is_noisy(graph):
         return graph, False
     key = Input((), dtypes.INT)()

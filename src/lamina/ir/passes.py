@@ -6,7 +6,7 @@ from typing import Any
 from lamina.errors import located
 from lamina.ir import composite, context
 from lamina.ir.composite import Composite, Effects
-from lamina.ir.graph import Graph, Node, Operator
+from lamina.ir.graph import Graph, Node, Operator, Rule
 from lamina.ir.parameter import Parameter
 from lamina.ir.primitives.effects import Assign
 from lamina.ir.primitives.elementwise import Elementwise
@@ -16,11 +16,11 @@ from lamina.ir.tensor import Tensor
 from lamina.tables import Activity
 
 
-def expand(graph: Graph, *, completely: bool = False) -> Graph:
+def expand(graph: Graph, *, completely: bool = False, first: Rule | None = None) -> Graph:
     """Replace composites by their definitions, and list the effects that this brings out.
 
     Unless `completely`, composites that have their own gradient stay, ready for autodiff.
-    Each parameter is then read by a single node.
+    `first` may expand some in its own way. Each parameter is then read by a single node.
     """
 
     def expands(operator: Operator) -> bool:
@@ -30,7 +30,8 @@ def expand(graph: Graph, *, completely: bool = False) -> Graph:
         if not isinstance(node.operator, Composite) or not expands(node.operator):
             return None
         with located(node.origin.label):
-            return node.operator.expand(*node.arguments(inputs))
+            found = first(node, inputs) if first else None
+            return node.operator.expand(*node.arguments(inputs)) if found is None else found
 
     draws = 0
     while any(expands(node.operator) for node in graph.nodes):

@@ -5,6 +5,8 @@ has all the steps.
 """
 
 import functools
+from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -21,11 +23,12 @@ from lamina.ir.composites.sequences import (
 from lamina.ir.dtypes import DType
 from lamina.ir.graph import Graph
 from lamina.ir.primitives.leaves import Input, as_tensor
-from lamina.ir.tensor import Shape, Tensor
+from lamina.ir.tensor import Spec, Tensor
 from lamina.nn.parameters import faithful_cast
 from lamina.nn.programs import CAPACITY
 
 _WORDS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
+_spec = attrgetter("shape", "dtype")
 _workspace = backends.Workspace()
 
 
@@ -33,7 +36,7 @@ def sequence_reverse(
     data: Any, lengths: Any = None, *, axis: int, out: np.ndarray | None = None
 ) -> Any:
     """Each sequence backwards, with its padding left in place. `out` may overlap `data`."""
-    result = _apply(SequenceReverse(axis), data, lengths)
+    result = _apply(SequenceReverse, axis, data, lengths)
     if out is None:
         return result
     if isinstance(result, Tensor):
@@ -50,12 +53,12 @@ def sequence_reverse(
 
 def sequence_mask(data: Any, lengths: Any = None, *, axis: int, value: Any = 0.0) -> Any:
     """`data` with `value` in its padding."""
-    return _apply(SequenceMask(axis), data, lengths, value)
+    return _apply(SequenceMask, axis, data, lengths, value)
 
 
 def sequence_last(data: Any, lengths: Any = None, *, axis: int) -> Any:
     """The last step of each sequence, and zeros for an empty one."""
-    return _apply(SequenceLast(axis), data, lengths)
+    return _apply(SequenceLast, axis, data, lengths)
 
 
 def filler(value: Any, dtype: DType) -> Any:
@@ -67,33 +70,38 @@ def filler(value: Any, dtype: DType) -> Any:
         return number if isinstance(number, Tensor) else faithful_cast(number, dtype)
 
 
-def _filler_words(value: Any, dtype: DType, word: DType) -> Any:
-    if type(value) in (int, float) and repr(value) in ("0", "0.0"):  # the default, made quick
-        return np.zeros(dtype.itemsize // word.itemsize, word)
-    return filler(value, dtype)[None].view(word)
-
-
-def _apply(operator: OverTime, data: Any, lengths: Any, *values: Any) -> Any:
+def _apply(kind: Any, axis: int, data: Any, lengths: Any, *values: Any) -> Any:
     if Tensor in map(type, (data, lengths, *values)):
         data, lengths = as_tensor(data), None if lengths is None else as_tensor(lengths)
-        return operator(data, lengths, *(filler(value, data.dtype) for value in values))
-    # These operators only move elements, so kernels on unsigned words serve every dtype exactly.
-    data = np.asarray(dtypes.numeric_array(data), order="C")
-    operator.extents(data.shape)
-    word = _WORDS[min(data.itemsize & -data.itemsize, 8)]
-    fillers = [_filler_words(value, data.dtype, word) for value in values]
-    counts = [] if lengths is None else [dtypes.canonical_array(lengths)]
-    arrays = [data[..., None].view(word), *counts, *fillers]
-    specs = [(array.shape, array.dtype) for array in arrays]
-    (words,) = _compiled(operator, bool(counts), backends.debugging.get(), *specs)(*arrays)
-    return words.view(data.dtype)[..., 0]
+        return kind(axis)(data, lengths, *(filler(value, data.dtype) for value in values))
+    axis = axis if type(axis) is int else kind(axis).axis  # which refuses what is no axis
+    arrays = [np.asarray(dtypes.numeric_array(data), order="C")]
+    if lengths is not None:
+        arrays.append(dtypes.canonical_array(lengths))
+    run = _compiled(kind, axis, backends.debugging.get(), *map(_spec, arrays))
+    return run(arrays, *values)
 
 
 @functools.lru_cache(CAPACITY)
 def _compiled(
-    operator: OverTime, has_lengths: bool, debugging: bool, *specs: tuple[Shape, DType]
-) -> backends.Executable:
+    kind: type[OverTime], axis: int, debugging: bool, data: Spec, lengths: Spec | None = None
+) -> Callable[..., np.ndarray]:
     """`debugging` is here for the cache: it decides which back end compiles the graph."""
-    data, *others = inputs = [Input(*spec)() for spec in specs]
-    result = operator(data, *others) if has_lengths else operator(data, None, *others)
-    return backends.compile_graph(backends.prepare(Graph(inputs, result)), "cpu", _workspace)
+    operator, (shape, dtype) = kind(axis), data
+    operator.extents(shape)
+    # These operators only move elements, so kernels on unsigned words serve every dtype exactly.
+    word = _WORDS[min(dtype.itemsize & -dtype.itemsize, 8)]
+    zero = np.zeros(dtype.itemsize // word.itemsize, word)
+    inputs = [Input((*shape, len(zero)), word)(), lengths and Input(*lengths)()]
+    inputs += [Input(zero.shape, word)()] * (kind is SequenceMask)
+    graph = backends.prepare(Graph(inputs, operator(*inputs)))
+    executable = backends.compile_graph(graph, "cpu", _workspace)
+
+    def run(arrays: list[np.ndarray], *values: Any) -> np.ndarray:
+        for value in values:
+            is_zero = type(value) in (int, float) and repr(value) in ("0", "0.0")  # the default
+            arrays.append(zero if is_zero else filler(value, dtype)[None].view(word))
+        (words,) = executable(arrays[0][..., None].view(word), *arrays[1:])
+        return np.ndarray(words.shape[:-1], dtype, words)
+
+    return run

@@ -1,6 +1,8 @@
 """Adding one table of float32 arrays to another in a single native call."""
 
 import functools
+import operator
+from typing import Any
 
 import numpy as np
 
@@ -13,30 +15,38 @@ from lamina.ir.primitives.leaves import Input
 from lamina.ir.tensor import Shape
 from lamina.tables import Activity
 
+_shape, _dtype, _flags = map(operator.attrgetter, ("shape", "dtype", "flags.num"))
+_OWN = {np.empty(shape).flags.num for shape in (1, (2, 2))}
+"""The flags of arrays that are dense, aligned and writable, and that own their memory."""
+
 
 def add_natively(y: Activity, x: Activity, alpha: float) -> bool:
     """`y += alpha * x`, if all arrays are dense float32 and surely apart. Returns whether so."""
     (targets, structure), (sources, other) = tables.flatten(y), tables.flatten(x)
-    shapes, owners = [], set()
-    for array in (arrays := targets + sources):
-        if type(array) is not np.ndarray or array.dtype is not FLOAT:
-            return False
-        owner = array if array.base is None else array.base
-        if not (array.flags.carray and type(owner) is np.ndarray and owner.flags.owndata):
-            return False
-        shapes.append(array.shape)
-        owners.add(id(owner))
-    half = len(targets)
-    if structure != other or len(owners) < len(arrays) or shapes[:half] != shapes[half:]:
+    arrays = targets + sources
+    if structure != other or set(map(type, arrays)) != {np.ndarray}:
         return False
-    if not 1e-30 < abs(alpha) < 1e30:  # float32 would not hold it
+    if set(map(_dtype, arrays)) != {FLOAT} or not _are_dense_and_apart(arrays):
         return False
-    _plan(tuple(shapes)).fill([np.array(alpha, FLOAT), *arrays, *targets])
+    shapes = tuple(map(_shape, targets))
+    if shapes != tuple(map(_shape, sources)) or not 1e-30 < abs(alpha) < 1e30:  # for float32
+        return False
+    _plan(shapes).fill([np.array(alpha, FLOAT), *arrays, *targets])
     return True
+
+
+def _are_dense_and_apart(arrays: list[np.ndarray]) -> bool:
+    owners: list[Any] = arrays
+    if not _OWN.issuperset(map(_flags, arrays)):
+        owners = [array if array.base is None else array.base for array in arrays]
+        is_owned = all(type(owner) is np.ndarray and owner.flags.owndata for owner in owners)
+        if not is_owned or not all(array.flags.carray for array in arrays):
+            return False
+    return len(set(map(id, owners))) == len(arrays)
 
 
 @functools.lru_cache(32)
 def _plan(shapes: tuple[Shape, ...]) -> Plan:
-    alpha, *arrays = (Input(shape, FLOAT)() for shape in ((), *shapes))
-    sums = [y + alpha * x for y, x in zip(arrays, arrays[len(arrays) // 2 :], strict=False)]
+    alpha, *arrays = (Input(shape, FLOAT)() for shape in ((), *shapes, *shapes))
+    sums = [y + alpha * x for y, x in zip(arrays, arrays[len(shapes) :], strict=False)]
     return cpu.compile_graph(Graph([alpha, *arrays], sums), cpu.Workspace())

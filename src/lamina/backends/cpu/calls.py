@@ -8,8 +8,10 @@ else is the kernel's key, and is compiled in.
 from __future__ import annotations
 
 import copy
+import functools
+import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -35,6 +37,8 @@ ITEM_CYCLES = 8_000
 """Work is cut into items of about this cost or more: claiming one is then negligible."""
 MOST_ITEMS = 256
 
+_cores = functools.cache(machine.available_cores)
+
 
 def scratch() -> Pointer:
     """Inside a kernel, the running thread's working memory."""
@@ -51,36 +55,32 @@ def item_count(cycles: float, most: int = MOST_ITEMS) -> int:
     return 1 << int(math.log2(min(max(cycles / ITEM_CYCLES, 1), max(most, 1))))
 
 
-def _substituted(value: Any, replace: Callable[[Any], Any]) -> Any:
-    """The tuple `value` with its operands replaced."""
-    entries = list(value)
-    for index, entry in enumerate(entries):
-        if type(entry) is Runtime or type(entry) is Address:
-            entries[index] = replace(entry)
-        elif isinstance(entry, tuple) and type(entry) is not Formula:  # a formula holds none
-            entries[index] = _substituted(entry, replace)
+class Blank(str):
+    """What stands for an operand in a kernel's key."""
+
+
+_NUMBER = Blank("?")
+_pointer_to = functools.cache(lambda dtype: Blank(f"*{dtype.char}"))
+
+
+def _blanked(value: Any, operands: list[Address | Runtime]) -> Any:
+    """The tuple `value` without its operands, which go to `operands`."""
+    entries = []
+    for entry in value:
+        if (kind := type(entry)) is Runtime or kind is Address:
+            operands.append(entry)
+            entry = _NUMBER if kind is Runtime else _pointer_to(entry.dtype)
+        elif kind is not Formula and isinstance(entry, tuple):  # a formula holds none
+            entry = _blanked(entry, operands)
+        entries.append(entry)
     return tuple.__new__(type(value), entries)
 
 
-class Call:
-    """One kernel, run on `items` pieces of work that are independent of each other."""
+class Kernel:
+    """A kernel's function with its static arguments."""
 
-    def __init__(
-        self, kernel: Callable[..., None], items: int, arguments: dict[str, Any], target: Target
-    ) -> None:
-        self.kernel, self.items, self.arguments, self.target = kernel, items, arguments, target
-        self.operands: list[Address | Runtime] = []
-
-        def blank(operand: Address | Runtime) -> str:
-            self.operands.append(operand)
-            return f"*{operand.dtype.char}" if isinstance(operand, Address) else "?"
-
-        static = _substituted(tuple(arguments.items()), blank)
-        self.key = (kernel.__module__, kernel.__name__, target, static)
-
-    @property
-    def buffers(self) -> list[Buffer]:
-        return [operand.buffer for operand in self.operands if isinstance(operand, Address)]
+    def __init__(self, function: Callable[..., None], target: Target, arguments: Any) -> None:
+        self.function, self.target, self.arguments = function, target, arguments
 
     def module(self, name: str = "kernel") -> str:
         """The kernel's LLVM text."""
@@ -89,21 +89,47 @@ class Call:
 
     def _emit(self) -> None:
         # Each operand is a pair of words, and stands for `frame[slot] + offset`.
-        words = Pointer("%operands", INT)
-        positions = iter(range(0, 2 * len(self.operands), 2))
+        words, positions = Pointer("%operands", INT), itertools.count(0, 2)
 
-        def fetch(operand: Address | Runtime) -> Pointer | Value:
+        def filled(value: Any) -> Any:
+            if isinstance(value, tuple):
+                return tuple.__new__(type(value), [*map(filled, value)])
+            if not isinstance(value, Blank):
+                return value
             position = next(positions)
             slot, offset = words[position], words[position + 1]
-            if isinstance(operand, Address):
-                return (frame().follow(slot, np.uint8) + offset).view(operand.dtype)
-            return frame()[slot] + offset
+            if value == _NUMBER:
+                return frame()[slot] + offset
+            return (frame().follow(slot, np.uint8) + offset).view(value[1:])
 
-        self.kernel(Value("%item", INT), **dict(_substituted(tuple(self.arguments.items()), fetch)))
+        self.function(Value("%item", INT), **dict(filled(self.arguments)))
         statement("ret void")
 
+    def __repr__(self) -> str:
+        """It names the kernel's file in the cache."""
+        return repr((self.function.__module__, self.function.__name__, self.target, self.arguments))
+
     def address(self) -> int:
-        return jit.address_of(self.key, self.module)
+        return jit.address_of(self, self.module)
+
+
+_shared_kernel = functools.cache(Kernel)
+"""Equal kernels are one object, which is quick to look up."""
+
+
+class Call:
+    """One kernel, run on `items` pieces of work that are independent of each other."""
+
+    def __init__(
+        self, function: Callable[..., None], items: int, arguments: dict[str, Any], target: Target
+    ) -> None:
+        self.items, self.operands = items, list[Address | Runtime]()
+        static = _blanked(tuple(arguments.items()), self.operands)
+        self.kernel = _shared_kernel(function, target, static)
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [operand.buffer for operand in self.operands if type(operand) is Address]
 
 
 class Fork(Call):
@@ -183,14 +209,15 @@ class Builder:
 
     def __init__(self, target: Target, fixed_extents: Iterable[int], slots: int) -> None:
         self.target, self.slots = target, slots
+        self.templates: dict[Hashable, Any] = {}
+        """Launches that may be repeated on other arrays. Plans can share them."""
         self.entries: list[Entry] = []
         self.origins: tuple[Origin, ...] = ()
-        cores = machine.available_cores()
-        self.enough_items = cores * divide_up(cores, 2)
+        self.enough_items = _cores() * divide_up(_cores(), 2)
         """The more cores, the likelier that one is slow, and that others must take its items."""
         self.turn: Runtime | None = None
         """Within a loop, the number of the step."""
-        self._fixed_extents = {0, 1, *fixed_extents}
+        self.fixed_extents = frozenset([0, 1, *fixed_extents])
 
     def slot(self) -> int:
         """A new slot in the frame."""
@@ -208,7 +235,7 @@ class Builder:
 
         Others may change with the input, and must not cost a compilation each time.
         """
-        return extent if extent in self._fixed_extents else runtime(extent)
+        return extent if extent in self.fixed_extents else runtime(extent)
 
     def launch(
         self,

@@ -20,7 +20,7 @@ def compile_graph(graph: Graph, workspace: Workspace) -> Plan:
         extents = {extent for parameter in parameters for extent in parameter.shape}
 
         def assemble(graph: Graph, prepared: list[Prepared], workspace: Workspace) -> Plan:
-            builder = lower(graph, description, extents)
+            builder = lower(graph, description, extents, workspace)
             results = [tensor.spec for tensor in graph.outputs]
             return Plan(builder.entries, builder.slots, results, prepared, workspace)
 

@@ -27,13 +27,15 @@ def fixed_tensors(graph: Graph) -> set[Tensor]:
         assigned.update(parameter for parameter in stored if parameter.trainable)
     fixed: set[Tensor] = set()
     for node in graph.nodes:
+        if not fixed.issuperset(node.inputs):
+            continue
         operator = node.operator
         varies = (
             isinstance(operator, Input | Require | Store)
             or _calls_python(node)
             or (isinstance(operator, Stored) and operator.parameter in assigned)
         )
-        if not varies and fixed.issuperset(node.inputs):
+        if not varies:
             fixed.update(node.outputs)
     return fixed
 

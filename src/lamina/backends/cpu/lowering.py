@@ -1,18 +1,18 @@
 """From a scheduled graph to the instructions of a plan."""
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
 from lamina.backends.cpu import overlap, repetition
 from lamina.backends.cpu.banding import BandedLoop
 from lamina.backends.cpu.buffers import FIRST_ARRAY, Buffer, Live, Strided, runtime
-from lamina.backends.cpu.calls import Builder, Entry, Pause
+from lamina.backends.cpu.calls import Builder, Call, Entry, Pause
 from lamina.backends.cpu.control import loop
 from lamina.backends.cpu.fusion import Group, fuse
 from lamina.backends.cpu.kernels import indexing, loops, schedule
@@ -22,7 +22,7 @@ from lamina.backends.cpu.kernels.native import Epilogue, Native, Producer
 from lamina.backends.cpu.language import Index, Pointer, Value
 from lamina.backends.cpu.layout import Store, Stored
 from lamina.backends.cpu.placement import Place, last_reads, with_placed_outputs, with_placed_parts
-from lamina.backends.cpu.plan import Prepared
+from lamina.backends.cpu.plan import Prepared, Workspace
 from lamina.backends.cpu.recomputation import Later
 from lamina.backends.cpu.slicing import Slices
 from lamina.backends.cpu.spreading import spread
@@ -83,10 +83,11 @@ def advance_versions(item: Value, addresses: Pointer, count: Index) -> None:
         atomically("add", addresses.follow(index, INT), 1)  # all models share the last
 
 
-def lower(graph: Graph, target: Target, fixed_extents: set[int]) -> Builder:
+def lower(graph: Graph, target: Target, fixed_extents: set[int], workspace: Workspace) -> Builder:
     """The whole plan: computing, handing over the results, and only then committing."""
     graph, first_output = with_placed_parts(graph), FIRST_ARRAY + len(graph.inputs)
     builder = Builder(target, fixed_extents, first_output + len(graph.outputs))
+    builder.templates = workspace.templates
     given = [_in_slot(tensor, slot) for slot, tensor in enumerate(graph.inputs, FIRST_ARRAY)]
     lowering = Lowering(graph, builder, given)
     arrays = lowering.convert(graph)
@@ -134,6 +135,18 @@ def _lower_body(
     for tensor, sink in zip(graph.outputs, wanted, strict=True):
         if arrays[tensor] != sink:
             loops.copy(builder, arrays[tensor], sink)
+
+
+@functools.cache
+def _compile_forks(target: Target) -> None:
+    """Loops take these kernels at some batch sizes only, and a new one must not need LLVM."""
+    builder = Builder(target, (), FIRST_ARRAY)
+    with spread(builder, (1,), []) as cell:
+        cell.part(Strided.empty((1,), INT), (1,))
+        inner = builder.entries[0].action
+    for call in (inner, builder.entries[0].action, overlap.forking(builder, [])):
+        assert isinstance(call, Call)
+        call.kernel.address()
 
 
 def _lower_slices(
@@ -200,8 +213,8 @@ class Lowering(ConvertBase[Strided]):
 
     def _begin(self, node: Node, inputs: list[Strided], outputs: list[Strided]) -> repetition.Run:
         assert isinstance(node.operator, Loop)
-        overlap.forking(self.builder, []).address()  # so that no smaller batch has to compile it
-        lower_body = partial(_lower_body, self.builder, node.operator.body)
+        _compile_forks(self.builder.target)
+        lower_body = functools.partial(_lower_body, self.builder, node.operator.body)
         return repetition.begin(self.builder, node, inputs, outputs, lower_body)
 
     def _overlap(self, group: overlap.Overlap, arrays: dict[Tensor, Strided]) -> None:

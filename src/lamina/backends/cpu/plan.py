@@ -7,7 +7,7 @@ import math
 import time
 import weakref
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -47,13 +47,14 @@ class Arena(NamedTuple):
 
 
 class Workspace:
-    """What the plans of one model share: arenas, and values prepared from its parameters."""
+    """What the plans of one model share: arenas, prepared values and recorded launches."""
 
     def __init__(self) -> None:
         self.idle: list[Arena] = []
         self.prepared: weakref.WeakValueDictionary[Hashable, Prepared] = (
             weakref.WeakValueDictionary()
         )
+        self.templates: dict[Hashable, Any] = {}
         self._reserved: tuple[Arena, np.ndarray] | None = None
 
     def reserved(self, size: int) -> tuple[Arena, np.ndarray]:
@@ -155,7 +156,7 @@ class Plan:
                     code,
                     ABSOLUTE,
                     action.items,
-                    action.address(),
+                    action.kernel.address(),
                     8 * (start + len(operands)),
                 ]
                 operands += [word for operand in action.operands for word in pair(operand)]

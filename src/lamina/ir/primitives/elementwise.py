@@ -167,7 +167,7 @@ def promote(operands: Sequence[Any], domain: Domain = Domain.ORDERED) -> list[Te
     if (
         domain is not Domain.BITS and dtypes.FLOAT in kinds and kinds <= {dtypes.FLOAT, int, float}
     ):  # the usual case, made quick
-        return [x if type(x) is Tensor else float_constant(x) for x in operands]
+        return [x if type(x) is Tensor else _number(x) for x in operands]
     values = [x if type(x) in (bool, int, float) else as_tensor(x) for x in operands]
     types = [x.dtype if isinstance(x, Tensor) else x for x in values]
     dtype = np.result_type(*types)
@@ -183,6 +183,15 @@ def promote(operands: Sequence[Any], domain: Domain = Domain.ORDERED) -> list[Te
 
 known: ContextVar[dict[Hashable, tuple[Tensor, object]] | None] = ContextVar("known", default=None)
 """If set, `apply` records equal calls once. A pass would merge them too, but at a price."""
+
+
+def _number(value: float) -> Tensor:
+    recorded = known.get()
+    if recorded is None:
+        return float_constant(value)
+    if (key := repr(value)) not in recorded:
+        recorded[key] = float_constant(value), None
+    return recorded[key][0]
 
 
 def apply(function: str, *operands: Any) -> Tensor:
@@ -203,7 +212,7 @@ _elementwise = functools.cache(Elementwise)
 
 def where(condition: Any, chosen: Any, otherwise: Any) -> Tensor:
     mask = cast(as_tensor(condition), dtypes.BOOL)
-    result: Tensor = Elementwise("where")(mask, *promote([chosen, otherwise]))
+    result: Tensor = _elementwise("where")(mask, *promote([chosen, otherwise]))
     return result
 
 

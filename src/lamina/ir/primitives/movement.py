@@ -1,5 +1,6 @@
 """Operators that rearrange elements without changing them."""
 
+import functools
 import itertools
 import math
 from dataclasses import dataclass
@@ -161,6 +162,7 @@ def permuted(values: tuple[Any, ...], order: tuple[int, ...]) -> tuple[Any, ...]
     return tuple([values[axis] for axis in order])
 
 
+@functools.lru_cache(1024)
 def inverse(order: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(sorted(range(len(order)), key=order.__getitem__))
 

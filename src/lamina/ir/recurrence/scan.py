@@ -9,7 +9,7 @@ from typing import Any
 from lamina.ir import passes
 from lamina.ir.autodiff import gradients
 from lamina.ir.composite import Composite
-from lamina.ir.graph import Graph, Node
+from lamina.ir.graph import Graph, Node, Rule
 from lamina.ir.primitives.leaves import scalar_value
 from lamina.ir.primitives.movement import Broadcast, Slice, full
 from lamina.ir.recurrence import stages
@@ -116,13 +116,11 @@ def _is_zero(x: Tensor) -> bool:
 
 
 def expanded(body: Body) -> Body:
-    return body.rewritten(passes.expand(prune_scans(body.graph), completely=True))
+    return body.rewritten(passes.expand(body.graph, completely=True, first=pruning(body.graph)))
 
 
-def prune_scans(graph: Graph) -> Graph:
-    """Drop what scans compute or keep for a gradient that nobody asked for."""
-    if not any(isinstance(node.operator, Scan) for node in graph.nodes):
-        return graph
+def pruning(graph: Graph) -> Rule:
+    """The rule that expands scans, less what they keep for a gradient that nobody asked for."""
     needed, smaller = {*graph.outputs, *graph.effects}, {}
     for node in reversed(graph.nodes):
         if not needed.isdisjoint(node.outputs):
@@ -138,8 +136,8 @@ def prune_scans(graph: Graph) -> Graph:
         given = iter(map(dict(zip(node.inputs, inputs, strict=True)).__getitem__, sources))
         offsets, body = next(given), scan.body
         parts = ([next(given) for _ in part] for part in (body.steps, body.carries, body.captured))
-        outputs, finals = scan(offsets, *parts)
+        outputs, finals = scan.expand(offsets, *parts)
         new = dict(zip(results, outputs + finals, strict=True))
         return [new.get(tensor, tensor) for tensor in node.outputs]  # the others are never read
 
-    return graph.rewrite(rule)
+    return rule

@@ -4,6 +4,7 @@ The same formula runs in a loop of its own or as the epilogue of a producer. Eit
 evaluated on vectors of a patch of rows and columns.
 """
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -75,6 +76,7 @@ class Formula(NamedTuple):
         return ", ".join(dict.fromkeys(names + folds))
 
 
+@functools.cache
 def passing(function: str, dtype: DType, fold: str | None = None) -> Formula:
     """The formula that only stores, or reduces, its one source or produced value."""
     return Formula((Step(function, (0,), dtype),), (Result(0, fold),))

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from lamina.backends.cpu import templates
 from lamina.backends.cpu.buffers import ARENA, Strided, runtime
 from lamina.backends.cpu.calls import Builder, item_count
 from lamina.backends.cpu.control import bundles, counting, loop, vectors, when
@@ -175,8 +176,24 @@ def run(
     reduced: Sequence[int] = (),
 ) -> None:
     """Launch `formula` over `shape`. The sinks of folds have extent 1 along the `reduced` axes."""
-    if 0 in shape:
-        return
+    if 0 not in shape:
+        count, key = len(sources), (formula, shape, *reduced)
+        templates.record(
+            builder,
+            key,
+            [*sources, *sinks],
+            lambda arrays: _run(builder, formula, arrays[:count], arrays[count:], shape, reduced),
+        )
+
+
+def _run(
+    builder: Builder,
+    formula: Formula,
+    sources: Sequence[Strided],
+    sinks: Sequence[Strided],
+    shape: Shape,
+    reduced: Sequence[int],
+) -> None:
     reduced = [axis for axis in reduced if shape[axis] > 1]
     if not reduced:
         formula = formula._replace(results=tuple(Result(step) for step, _ in formula.results))

@@ -23,6 +23,7 @@ from lamina.ir.primitives.convolution import (
     ConvolutionWeightGradient,
     TransposedConvolution,
 )
+from lamina.ir.primitives.elementwise import Elementwise
 from lamina.ir.primitives.host import HostCall
 from lamina.ir.primitives.indexing import ReplaceRows
 from lamina.ir.primitives.matmul import MatMul
@@ -51,6 +52,8 @@ class Selection:
 
     def __call__(self, node: Node, inputs: list[Tensor]) -> Activity:
         operator = node.operator
+        if type(operator) is Elementwise and node.outputs[0].size:
+            return None  # most nodes are
         if isinstance(operator, ReplaceRows) and inputs[1].size == 0:
             return inputs[0]
         if (
