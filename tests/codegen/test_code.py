@@ -89,4 +89,4 @@ def test_large_layers_have_work_for_many_cores(name):
     make, shape = LARGE[name]
     with settings.environment("avx512", checking=False), settings.on_cores(64):
         found = calls(make(), np.zeros(shape, np.float32), prepared=False)
-    assert min(call.items for text, call in found if text != "transpose") >= 64
+    assert min(call.items for _, call in found) >= 64

@@ -7,6 +7,7 @@ from layers.comparison import normal
 import lamina as lm
 from lamina import nn
 from lamina.backends.cpu import jit
+from lamina.backends.cpu.calls import Kernel
 
 FIRST = [(32, 20), (5, 9), (2, 50), (70, 90)]
 LATER = [(17, 33), (9, 12), (4, 7), (31, 21), (60, 100), (7, 300), (33, 10), (6, 19), (100, 100)]
@@ -22,7 +23,7 @@ def kernels_of(monkeypatch):
     def kernels_of(call, *arguments):
         asked.clear()
         call(*arguments)
-        return [*asked]
+        return [key for key in asked if isinstance(key, Kernel)]  # not the threads' own code
 
     return kernels_of
 

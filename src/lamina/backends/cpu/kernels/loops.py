@@ -44,7 +44,7 @@ class Grid(NamedTuple):
 
     blocks: tuple[Index, ...]
     total: Index
-    per_item: Index
+    items: Index
     rows: Index
     columns: Index
     patch_rows: Index
@@ -55,8 +55,8 @@ class Grid(NamedTuple):
 
 
 def nest(item: Value, grid: Grid, patch: Patch, body: str) -> None:
-    first = item * grid.per_item
-    for _, block in counting(first, least(first + grid.per_item, grid.total), grid.blocks):
+    first, end = (at * grid.total // grid.items for at in (item, item + 1))
+    for _, block in counting(first, end, grid.blocks):
         sizes = [1] * (len(block) - 2) + [grid.patch_rows, grid.patch_columns]
         extents = {len(block) - 2: grid.rows, len(block) - 1: grid.columns}
         is_real: Value | bool = True
@@ -252,6 +252,7 @@ def _launch(
     cycles = (
         size / columns.extent * divide_up(columns.extent, lanes) * (formula.cost / 2 + 4 * traffic)
     )
+    cycles *= 2 if body == "transpose" else 1
     items = item_count(cycles)
     height, width = _patch_size(lanes, rows.extent, columns.extent, divide_up(size, items), body)
     steps = [1] * len(outer) + [height, width]
@@ -280,12 +281,12 @@ def _launch(
         accesses.append(access(array, strides, hops))
 
     total = math.prod(blocks)
-    per_item = divide_up(total, min(items, total))
+    items = min(items, total)
     extent: Any = builder.sized(columns.extent)
     grid = Grid(
         tuple(map(runtime, blocks)),
         runtime(total),
-        runtime(per_item),
+        runtime(items),
         runtime(rows.extent),
         runtime(columns.extent),
         1 if rows.extent == 1 else runtime(height),
@@ -295,9 +296,7 @@ def _launch(
     )
     patch = Patch(formula, tuple(accesses[:sources]), tuple(accesses[sources:]))
     description = str(formula) or ("transpose" if body == "transpose" else "copy")
-    builder.launch(
-        nest, description, divide_up(total, per_item), cycles, grid=grid, patch=patch, body=body
-    )
+    builder.launch(nest, description, items, cycles, grid=grid, patch=patch, body=body)
     for finish in finishes:
         run(builder, *finish)
 
