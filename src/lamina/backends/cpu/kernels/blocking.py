@@ -122,7 +122,9 @@ def cut(
     periods = (1, row_blocks) if by_panels else (panel_blocks, 1)
     splits = zip((tiles, panels), (row_blocks, panel_blocks), periods, strict=True)
     blocking = Blocking(runtime(rows), tile.rows, *[Split(*map(runtime, s)) for s in splits])
-    streams = weight_bytes * matrices > target.level2 // 4 and rows > 2
+    # Only a loop finds its weights in the cache, and then only if they are small.
+    cached = 2 * target.level1 if builder.turn is None else target.level2 // 4
+    streams = weight_bytes * matrices > cached and rows > 2
     pace = Pace.over(width, tiles // row_blocks) if streams else None
     items = matrices * row_blocks * panel_blocks
     return Cut(blocking, items, row_blocks, tiles // row_blocks, cycles, pace)

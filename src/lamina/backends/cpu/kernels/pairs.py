@@ -86,7 +86,7 @@ def pays(target: Target, rows: int, depth: int, columns: int, fixed: bool) -> bo
     """Whether the products save clearly more than balancing and checking cost."""
     overhead = 8 / columns + 1500 / (depth * columns) + 5 / depth + (0 if fixed else 40 / rows)
     waste = round_up(columns, SHAPE.vectors * target.lanes) / round_up(columns, target.lanes)
-    return target.adders and rows >= 64 and depth <= 2304 and (0.77 + overhead) * waste < 0.95
+    return target.adders and rows >= 32 and depth <= 2304 and (0.77 + overhead) * waste < 0.95
 
 
 def balanced_panels(target: Target, matrix: Tensor) -> Tensor:

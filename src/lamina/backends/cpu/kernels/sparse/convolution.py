@@ -250,7 +250,7 @@ class SparseConvolution(Producer):
         pixels = math.prod(min(w.size, w.stride) for w in self.windows)
         row_bytes = 4 * (channels * pixels + right.width) + 16 * segments.total
         work = cut(builder, shape, (1, rows, depth, columns), row_bytes, epilogue.formula)
-        slab, is_far = min(channels, SEGMENT) * right.width, 4 * weights.size > target.level2 // 4
+        slab, is_far = min(channels, SEGMENT) * right.width, 4 * weights.size > target.level1
         with epilogue.bound(builder, work.row_blocks) as patch:
             builder.launch(
                 sparse_convolution,
