@@ -71,7 +71,8 @@ class Chain:
         return [axis for axis in axes if self.grid[axis] > 1 and x.shape[axis - rank] > 1]
 
     def take(self, node: Node) -> bool:
-        operator, rank = node.operator, len(self.leading)
+        """Let `node` join if it can. Returns whether it did."""
+        operator, rank, weights = node.operator, len(self.leading), 0
         match operator:
             case Elementwise() | Cast():
                 suits = not self.made.isdisjoint(node.inputs)
@@ -80,8 +81,8 @@ class Chain:
             case MatMul():
                 suits = node.inputs[1].ndim > 2 and node.inputs[1] not in self.made
             case Convolution() | TransposedConvolution():
-                self.room -= WEIGHT_BYTES * node.inputs[1].size
-                suits = rank == 1 and self.room >= 0 and node.inputs[1] not in self.made
+                weights = WEIGHT_BYTES * node.inputs[1].size
+                suits = rank == 1 and weights <= self.room and node.inputs[1] not in self.made
             case MaxPool() | SumPool():
                 suits = rank == 1
             case _:
@@ -91,6 +92,7 @@ class Chain:
         if suits and fits and all(x.size for x in (y, *node.inputs)):
             self.nodes.append(node)
             self.made.update(node.outputs)
+            self.room -= weights
             return True
         return False
 
