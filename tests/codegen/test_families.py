@@ -116,3 +116,11 @@ def test_spare_lanes_stay_out_of_a_sum(width, target):
     x = abs(normal(2, 5, width)) + 1
     with settings.environment(target):
         np.testing.assert_allclose(Ratios()(x)[1], 2 * (x[0] / x[1]).sum(1), rtol=1e-5)
+
+
+def test_a_result_does_not_overwrite_what_its_kernel_also_writes():
+    # A single step updates its carries in place, though nothing reads them afterwards.
+    model, x = nn.RNN(nn.LSTMCell(16)) >> nn.Select(0), normal(3, 1, 5)
+    with settings.environment("avx2", checking=False):
+        pairs = zip(passes(model, x), passes(model, x, "numpy"), strict=True)
+        assert max(distance(*pair) for pair in pairs) < TOLERANCE

@@ -385,8 +385,8 @@ class Lowering(ConvertBase[Strided]):
 
 
 def _offer(sources: list[Strided], sinks: list[Strided], read: list[Strided]) -> None:
-    """Let sinks overwrite the sources that are laid out like them, and `read` in no other way."""
-    counts = Counter(array.buffer for array in read)
+    """Let sinks overwrite the sources that are laid out like them, and used in no other way."""
+    counts = Counter(array.buffer for array in (*read, *sinks))
     free = [x for x in sources if x.is_whole and counts[x.buffer] == 1]
     for sink in sinks:
         if sink.buffer and sink.is_whole:
