@@ -9,8 +9,11 @@ from fuzz import settings
 
 from lamina import nn
 from lamina.backends.cpu import jit
-from lamina.backends.cpu.kernels.tile import UNROLLED
-from lamina.backends.cpu.target import Machine
+from lamina.backends.cpu.calls import Builder
+from lamina.backends.cpu.kernels.blocking import cut
+from lamina.backends.cpu.kernels.formula import PRODUCED, passing
+from lamina.backends.cpu.kernels.tile import UNROLLED, TileShape
+from lamina.backends.cpu.target import TARGETS, Machine
 
 from .plans import calls, traced
 
@@ -90,3 +93,21 @@ def test_large_layers_have_work_for_many_cores(name):
     with settings.environment("avx512", checking=False), settings.on_cores(64):
         found = calls(make(), np.zeros(shape, np.float32), prepared=False)
     assert min(call.items for _, call in found) >= 64
+
+
+def test_every_cut_has_work_for_each_item_and_sums_the_same_blocks_on_any_cores():
+    random, folding = np.random.default_rng(0), passing(PRODUCED, np.dtype("f"), "add")
+    for _ in range(3000):
+        description = random.choice(list(TARGETS))
+        tile = TileShape(int(random.integers(2, 9)), int(random.integers(1, 9)))
+        extents = tuple(int(n) for n in 2 ** random.uniform(0, [3, 12, 16, 12]))
+        row_blocks = set()
+        for cores in (1, 2, 6, 64):
+            with settings.on_cores(cores):
+                builder = Builder(TARGETS[description], (), 2)
+            for formula in (passing(PRODUCED, np.dtype("f")), folding):
+                work = cut(builder, tile, extents, 4 * extents[2], formula)
+                for split in (work.blocking.tiles, work.blocking.panels):
+                    assert 1 <= split.blocks.value <= split.units.value
+            row_blocks.add(work.row_blocks)
+        assert len(row_blocks) == 1

@@ -82,6 +82,7 @@ def eager_slicing():
     return replaced(
         (slicing, "_begun", lambda node, target: begun(node, target._replace(level2=0))),
         (slicing, "WEIGHT_BYTES", 0),
+        (slicing, "LEAST_QUERIES", 2),
         (slicing, "LEAST_PRODUCTS", 2),
         (slicing, "LEAST_BATCHES", 2),
         (banding, "LEAST_ROWS", 2),

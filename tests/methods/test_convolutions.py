@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 from layers.comparison import normal
@@ -99,3 +101,11 @@ def test_runs_of_pixels_keep_a_nan_in_its_taps(outputs, stride, width, monkeypat
 @pytest.mark.parametrize("stride", [1, 2, (1, 3)])
 def test_the_gradient_towards_few_channels_takes_shares_of_one_row(stride):
     check_both_passes(nn.Conv2d(24, 5, stride=stride, padding=(1, 2)), normal(2, 6, 14, 17))
+
+
+@pytest.mark.parametrize(("size", "side"), [(5, 38), (7, 44)])
+def test_a_pixel_that_no_window_reads_leaves_the_weight_gradient_alone(size, side):
+    layer, x = nn.Conv2d(64, size, stride=2), normal(4, 16, side, side)
+    x[0, 0, -1, -1] = 1e12
+    assert re.search(r"Winograd[^|]*gradient", methods(layer, x, backward=True))
+    check_both_passes(layer, x)

@@ -35,7 +35,7 @@ CHAINS = {
     ),
     "long rows": (
         lambda: nn.Identity().map(attention),
-        lambda: (normal(2, 384, 9), normal(384, 384)),
+        lambda: (normal(2, 1040, 9), normal(1040, 1040)),
     ),
 }
 LOOPS = {

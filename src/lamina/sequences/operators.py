@@ -92,8 +92,9 @@ def _compiled(
     # These operators only move elements, so kernels on unsigned words serve every dtype exactly.
     word = _WORDS[min(dtype.itemsize & -dtype.itemsize, 8)]
     zero = np.zeros(dtype.itemsize // word.itemsize, word)
-    inputs = [Input((*shape, len(zero)), word)(), lengths and Input(*lengths)()]
-    inputs += [Input(zero.shape, word)()] * (kind is SequenceMask)
+    inputs = [Input((*shape, len(zero)), word)(), None if lengths is None else Input(*lengths)()]
+    if kind is SequenceMask:
+        inputs.append(Input(zero.shape, word)())
     graph = backends.prepare(Graph(inputs, operator(*inputs)))
     executable = backends.compile_graph(graph, "cpu", _workspace)
 

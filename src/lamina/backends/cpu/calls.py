@@ -213,7 +213,8 @@ class Builder:
         """Launches that may be repeated on other arrays. Plans can share them."""
         self.entries: list[Entry] = []
         self.origins: tuple[Origin, ...] = ()
-        self.enough_items = _cores() * divide_up(_cores(), 2)
+        self.cores = _cores()
+        self.enough_items = self.cores * divide_up(self.cores, 2)
         """The more cores, the likelier that one is slow, and that others must take its items."""
         self.turn: Runtime | None = None
         """Within a loop, the number of the step."""

@@ -26,6 +26,8 @@ CONVOLUTIONS = Convolution | TransposedConvolution
 HEAVY = MatMul | CONVOLUTIONS | MaxPool | SumPool
 WEIGHT_BYTES = 16
 """What a weight may take once Winograd has transformed it."""
+LEAST_QUERIES = 256
+"""Each slice packs the keys and values for itself, which fewer rows would not repay."""
 LEAST_PRODUCTS, LEAST_BATCHES = 8, 32
 """The fewest slices of each kind of chain. Each is one thread's, so few would leave cores idle."""
 
@@ -114,11 +116,10 @@ class Chain:
         for node in self.nodes:
             operands = [operand(node, *pair) for pair in enumerate(node.inputs)]
             inner.update(zip(node.outputs, reapplied(node, operands), strict=True))
-        steps = [pair for pair in arguments.values() if pair[0].size != pair[1].size]
-        captured = [pair for pair in arguments.values() if pair[0].size == pair[1].size]
-        outputs = [inner[y] for y in results]
-        body = Body([a for _, a in steps], [], [a for _, a in captured], outputs, [])
-        return body, [x for x, _ in steps], [x for x, _ in captured]
+        steps = {part: whole for whole, part in arguments.values() if part.size < whole.size}
+        captured = {part: whole for whole, part in arguments.values() if part not in steps}
+        body = Body(list(steps), [], list(captured), [inner[y] for y in results], [])
+        return body, list(steps.values()), list(captured.values())
 
 
 def _grid(leading: Shape, row_bytes: int, budget: int, least: int) -> Shape:
@@ -126,7 +127,8 @@ def _grid(leading: Shape, row_bytes: int, budget: int, least: int) -> Shape:
     grid = [1] * len(leading)
     for axis, extent in enumerate(leading):
         inner, made = row_bytes * math.prod(leading[axis + 1 :]), math.prod(grid)
-        finest = extent // 32 if axis == len(leading) - 1 > 0 else extent  # a product needs rows
+        is_query = axis > 0 and axis == len(leading) - 1
+        finest = extent // LEAST_QUERIES if is_query else extent
         for count in (n for n in range(1, min(finest, 4096) + 1) if extent % n == 0):
             grid[axis] = count
             if inner * extent // count <= budget and made * count >= least:

@@ -96,7 +96,8 @@ def spread(builder: Builder, grid: Shape, shared: Sequence[Strided]) -> Iterator
     if not is_checking():
         kept = {array.buffer for array in shared}
         uses = [[b for b in e.action.buffers if b.slot == ARENA and b not in kept] for e in entries]
-        items, size = min(total, builder.enough_items), place(uses, size) + SLACK
+        items = min(total, builder.enough_items, 2 * builder.cores)  # each takes memory
+        size = place(uses, size) + SLACK
         for buffer in itertools.chain(*uses):
             buffer.slot = base
     arguments = {

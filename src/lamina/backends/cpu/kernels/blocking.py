@@ -95,28 +95,27 @@ def cut(
     useful, folds = divide_up(builder.enough_items, matrices), formula.folds and tiles > 1
     wanted = wanted if folds else min(wanted, useful)
     fitting = min(target.level2 // 2 // row_bytes, MOST_BLOCK_ROWS) // tile.rows
-    row_blocks = divide_up(tiles, max(fitting, 1))
-    most = min(panels, divide_up(columns, least_columns))
+    fewest, most = divide_up(tiles, max(fitting, 1)), min(panels, divide_up(columns, least_columns))
     # Split the side that is dearer to read, so that each thread reads only its part of it.
     # Results count with the rows: the next kernel is likely to take them by rows.
     by_panels = weight_bytes > rows * (row_bytes + 4 * columns)
     if by_panels or weight_bytes > target.level2 // 2:
-        row_blocks = max(row_blocks, min(1 if by_panels else 2, tiles, wanted))
-        panel_blocks = min(most, divide_up(wanted, row_blocks))
-        if panel_blocks > 1 and panels in (3, 5, 7) and tiles > 3:
-            panel_blocks = panels  # threads will share the middle one by rows
-            row_blocks = round_up(row_blocks, 2)
-        else:
-            panel_blocks = _even(panel_blocks)
-        if weight_bytes <= panel_blocks * target.level2 // 2 or panel_blocks == 1:
-            row_blocks = max(row_blocks, min(tiles // 2, min(wanted, 8) // panel_blocks))
-        if not folds:
-            row_blocks = max(row_blocks, min(rows // LEAST_BLOCK_ROWS, wanted // panel_blocks))
+        fewest = max(fewest, min(1 if by_panels else 2, wanted))
+        panel_blocks = min(most, divide_up(wanted, fewest))
+        is_odd = panel_blocks > 1 and panels in (3, 5, 7) and tiles > 3  # rows will even it out
+        panel_blocks = panels if is_odd else _even(panel_blocks)
+        is_cached = weight_bytes <= panel_blocks * target.level2 // 2 or panel_blocks == 1
+        row_blocks = max(
+            round_up(fewest, 2) if is_odd else fewest,
+            min(tiles // 2, min(wanted, 8) // panel_blocks) if is_cached else 1,
+            1 if folds else min(rows // LEAST_BLOCK_ROWS, wanted // panel_blocks),
+        )
     else:
-        row_blocks = max(row_blocks, _even(min(tiles, round_up(row_blocks, wanted))))
+        row_blocks = max(fewest, _even(min(tiles, round_up(fewest, wanted))))
         panel_blocks = min(most, wanted // row_blocks) or 1
-    if matrices * panel_blocks % 2 and 1 < row_blocks < tiles:
+    if matrices * panel_blocks % 2 and row_blocks > 1:
         row_blocks = round_up(row_blocks, 2)
+    row_blocks = min(row_blocks, tiles)  # no block is empty
     if matrices * row_blocks % 2 == 0 and not by_panels:
         panel_blocks = min(panel_blocks, divide_up(useful, row_blocks))
     periods = (1, row_blocks) if by_panels else (panel_blocks, 1)

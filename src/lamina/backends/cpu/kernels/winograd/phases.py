@@ -28,6 +28,11 @@ class Phases(NamedTuple):
         """How many it covers."""
         return self.size // self.stride
 
+    @property
+    def spare(self) -> int:
+        """How many pixels of its last cell it leaves out."""
+        return -self.size % self.stride
+
     def dense(self, windows: Windows) -> Windows:
         return windows if self.stride == 1 else (Window(self.taps), Window(self.taps))
 
@@ -42,7 +47,11 @@ class Phases(NamedTuple):
         if self.stride == 1:
             return x
         sides = [extent * self.stride for extent in self.shape(x.shape, windows)[1:3]]
-        x = x[:, : sides[0] - windows[0].before, : sides[1] - windows[1].before]
+        # Pixels that no window reads must not add their rounding error to a gradient.
+        height, width = (
+            side - self.spare - w.before for side, w in zip(sides, windows, strict=True)
+        )
+        x = x[:, :height, :width]
         pairs = zip(windows, sides, x.shape[1:3], strict=True)
         margins = [(w.before, side - w.before - extent) for w, side, extent in pairs]
         return self._folded(pad(x, ((0, 0), *margins, (0, 0))), 1)
@@ -51,7 +60,7 @@ class Phases(NamedTuple):
         """For cells, with zeros where a window ends within one."""
         if self.stride == 1:
             return weights
-        spare = (0, -self.size % self.stride)
+        spare = (0, self.spare)
         return self._folded(pad(weights, (spare, spare, (0, 0), (0, 0))), 0)
 
     def gradient(self, gradient: Tensor) -> Tensor:
