@@ -5,6 +5,7 @@ import ctypes
 import math
 import mmap
 import os
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -45,10 +46,14 @@ def _group_limits(root: Path, unified: list[str], legacy: list[str]) -> Iterator
 
 
 def release_code(library: str) -> None:
-    """On Linux, unmap a library's code. The pages that run again come back from its file."""
-    with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as maps:
-        for span, permissions, *_, path in map(bytes.split, maps.readlines()):
-            if permissions == b"r-xp" and path.endswith(library.encode()):
-                start, end = (int(address, 16) for address in span.split(b"-"))
+    """On Linux, unmap a library's code and constants. Pages that are needed again come back."""
+    # Only mappings that cannot be written, and never were: the others no longer match the file.
+    pattern = rf"^(\w+)-(\w+) r-.p .*/{re.escape(library)}\n(?:[A-Z].*\n)*?Anonymous: +(\d+)"
+    with contextlib.suppress(OSError):
+        for *span, changed in re.findall(
+            pattern.encode(), Path("/proc/self/smaps").read_bytes(), re.M
+        ):
+            start, end = (int(address, 16) for address in span)
+            if int(changed) == 0:
                 advise = ctypes.CDLL(None).madvise
                 advise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)

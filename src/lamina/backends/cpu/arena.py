@@ -3,9 +3,10 @@
 import bisect
 import heapq
 import itertools
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from lamina.backends.cpu.buffers import ARENA, Buffer
+from lamina.backends.cpu.buffers import ARENA, Buffer, Strided
 from lamina.memory import ALIGNMENT
 from lamina.rounding import round_up
 
@@ -15,6 +16,16 @@ SMALL = 8 << 10
 
 def _room(buffer: Buffer) -> int:
     return round_up(max(buffer.size, 1), ALIGNMENT)
+
+
+def offer(sources: list[Strided], sinks: list[Strided], read: list[Strided]) -> None:
+    """Let sinks overwrite the sources that are laid out like them, and used in no other way."""
+    counts = Counter(array.buffer for array in (*read, *sinks))
+    free = [x for x in sources if x.is_whole and counts[x.buffer] == 1]
+    for sink in sinks:
+        if sink.buffer and sink.is_whole:
+            alike = (x.buffer for x in free if (x.shape, x.dtype) == (sink.shape, sink.dtype))
+            sink.buffer.may_replace = tuple(filter(None, alike))
 
 
 def place(uses: Sequence[Iterable[Buffer]], start: int) -> int:

@@ -2,17 +2,16 @@
 
 import functools
 import math
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 import numpy as np
 
-from lamina.backends.cpu import overlap, repetition
+from lamina.backends.cpu import arena, overlap, repetition
 from lamina.backends.cpu.banding import BandedLoop
 from lamina.backends.cpu.buffers import FIRST_ARRAY, Buffer, Live, Strided, runtime
-from lamina.backends.cpu.calls import Builder, Call, Entry, Pause
+from lamina.backends.cpu.calls import Builder, Entry, Pause
 from lamina.backends.cpu.control import loop
 from lamina.backends.cpu.fusion import Group, fuse
 from lamina.backends.cpu.kernels import indexing, loops, schedule
@@ -137,18 +136,6 @@ def _lower_body(
             loops.copy(builder, arrays[tensor], sink)
 
 
-@functools.cache
-def _compile_forks(target: Target) -> None:
-    """Loops take these kernels at some batch sizes only, and a new one must not need LLVM."""
-    builder = Builder(target, (), FIRST_ARRAY)
-    with spread(builder, (1,), []) as cell:
-        cell.part(Strided.empty((1,), INT), (1,))
-        inner = builder.entries[0].action
-    for call in (inner, builder.entries[0].action, overlap.forking(builder, [])):
-        assert isinstance(call, Call)
-        call.kernel.address()
-
-
 def _lower_slices(
     builder: Builder,
     slices: Slices,
@@ -213,7 +200,7 @@ class Lowering(ConvertBase[Strided]):
 
     def _begin(self, node: Node, inputs: list[Strided], outputs: list[Strided]) -> repetition.Run:
         assert isinstance(node.operator, Loop)
-        _compile_forks(self.builder.target)
+        overlap.compile_forks(self.builder.target)
         lower_body = functools.partial(_lower_body, self.builder, node.operator.body)
         return repetition.begin(self.builder, node, inputs, outputs, lower_body)
 
@@ -338,7 +325,7 @@ class Lowering(ConvertBase[Strided]):
             for array, result in zip(results.values(), formula.results, strict=True)
         ]
         if shape and shape[-1] % builder.target.lanes == 0:  # a load would wait for a masked store
-            _offer(sources, sinks, [arrays[x] for x in group.inputs])
+            arena.offer(sources, sinks, [arrays[x] for x in group.inputs])
         if producer := group.producer:
             assert isinstance(producer.operator, Producer)
             inputs = [arrays[tensor] for tensor in producer.inputs]
@@ -382,16 +369,6 @@ class Lowering(ConvertBase[Strided]):
         computing, self.builder.entries = self.builder.entries, self.commits
         yield
         self.builder.entries = computing
-
-
-def _offer(sources: list[Strided], sinks: list[Strided], read: list[Strided]) -> None:
-    """Let sinks overwrite the sources that are laid out like them, and used in no other way."""
-    counts = Counter(array.buffer for array in (*read, *sinks))
-    free = [x for x in sources if x.is_whole and counts[x.buffer] == 1]
-    for sink in sinks:
-        if sink.buffer and sink.is_whole:
-            alike = (x.buffer for x in free if (x.shape, x.dtype) == (sink.shape, sink.dtype))
-            sink.buffer.may_replace = tuple(filter(None, alike))
 
 
 def _matrix(shape: tuple[int, ...]) -> tuple[int, int]:

@@ -5,6 +5,7 @@ only the steps that the one below has done, so time is cut into stretches, and i
 layer works on the stretch that the one below has just finished.
 """
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -13,8 +14,8 @@ import numpy as np
 
 from lamina.backends.cpu import walker
 from lamina.backends.cpu.banding import suits_one_core
-from lamina.backends.cpu.buffers import Runtime, Strided, runtime
-from lamina.backends.cpu.calls import Branch, Builder, Entry, Fork, frame, scratch
+from lamina.backends.cpu.buffers import FIRST_ARRAY, Runtime, Strided, runtime
+from lamina.backends.cpu.calls import Branch, Builder, Call, Entry, Fork, frame, scratch
 from lamina.backends.cpu.fusion import Group, only_moves_unit_axes
 from lamina.backends.cpu.kernels import schedule
 from lamina.backends.cpu.kernels.matmul import Product
@@ -23,6 +24,7 @@ from lamina.backends.cpu.kernels.schedule import Stretch
 from lamina.backends.cpu.language import Pointer, Value, literal
 from lamina.backends.cpu.placement import underlying
 from lamina.backends.cpu.repetition import Run, repeat
+from lamina.backends.cpu.spreading import spread
 from lamina.backends.cpu.target import Target
 from lamina.ir.dtypes import INT
 from lamina.ir.graph import Node
@@ -139,6 +141,18 @@ def run_task(item: Value, tables: Pointer) -> None:
 
 def forking(builder: Builder, tasks: list[list[Entry]]) -> Fork:
     return Fork(run_task, len(tasks), {}, builder.target, tasks)
+
+
+@functools.cache
+def compile_forks(target: Target) -> None:
+    """Loops take these kernels at some batch sizes only, and a new one must not need LLVM."""
+    builder = Builder(target, (), FIRST_ARRAY)
+    with spread(builder, (1,), []) as cell:
+        cell.part(Strided.empty((1,), INT), (1,))
+        inner = builder.entries[0].action
+    for call in (inner, builder.entries[0].action, forking(builder, [])):
+        assert isinstance(call, Call)
+        call.kernel.address()
 
 
 def record(builder: Builder, tasks: Sequence[tuple[list[Run], int]]) -> None:

@@ -6,20 +6,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from lamina.backends.cpu import walker
 from lamina.backends.cpu.arena import place
 from lamina.backends.cpu.buffers import ARENA, Address, Buffer, Runtime, Strided, runtime
 from lamina.backends.cpu.calls import Builder, Fork, frame, scratch
 from lamina.backends.cpu.control import dot, loop, unravel
+from lamina.backends.cpu.kernels.schedule import BYTE
 from lamina.backends.cpu.language import Index, Pointer, Value, literal
 from lamina.ir.dtypes import INT
 from lamina.ir.tensor import Shape
 from lamina.memory import ALIGNMENT, SLACK, is_checking
 from lamina.rounding import round_up
-
-BYTE = np.dtype(np.uint8)
 
 
 def run_slices(
