@@ -89,7 +89,7 @@ def sparse_cycles(setting: Setting, x: Tensor, weight: Tensor, rows: int) -> flo
         return math.inf
     target, channels, columns = setting.target, x.shape[-1], weight.shape[-1]
     taps = weight.size // (channels * columns)
-    packing = 0 if setting.fixed else 3 * weight.size / target.lanes
+    packing = 0 if setting.fixed else 12 * weight.size / target.lanes  # and probing
     return sparse.cycles(target, rows, taps, channels, columns, share) + packing
 
 
