@@ -12,7 +12,8 @@ from lamina.backends.cpu.control import loop, when
 from lamina.backends.cpu.kernels import loops
 from lamina.backends.cpu.language import Index, Pointer, Value, as_value, least, select
 from lamina.ir.dtypes import FLOAT
-from lamina.ir.primitives.windows import Window
+from lamina.ir.primitives.windows import Window, Windows, slid_shape
+from lamina.ir.tensor import Shape
 from lamina.memory import allocate
 
 POINT = (Window(1), Window(1))
@@ -40,6 +41,18 @@ def images(builder: Builder, array: Strided, channels: int | None = None) -> Ima
     _, height, width, depth = array.shape
     start = loops.contiguous(builder, array).address
     return Images(start, runtime(height), runtime(width), channels or builder.sized(depth))
+
+
+def product_shape(windows: Windows, shape: Shape, columns: int) -> Shape:
+    """That of a convolution of images or, with windows of one cell, of a product of any rows."""
+    return (*shape[:-1], columns) if windows == POINT else slid_shape(windows, shape, columns)
+
+
+def as_images(builder: Builder, x: Strided, windows: Windows) -> Strided:
+    """The left operand of such a product. Rows become images of one pixel."""
+    if windows != POINT:
+        return x
+    return loops.contiguous(builder, x).regrouped((x.size // x.shape[-1], 1, 1, x.shape[-1]))
 
 
 @functools.lru_cache(64)

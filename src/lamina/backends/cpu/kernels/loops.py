@@ -118,9 +118,8 @@ def _transpose(patch: Patch, rows: Index, columns: Index, tail: int | None) -> N
     high = [pick + lanes // 2 for pick in low]
     few = columns if isinstance(columns, int) and is_static(sink.row, columns) else lanes
     for row, height in vectors(rows):
-        if few <= lanes // 4 and is_static(
-            height, lanes
-        ):  # as an image's channels: rows lie end to end
+        # Rows as short as an image's channels lie end to end, so they are stored at once.
+        if few <= lanes // 4 and is_static(height, lanes):
             sink.at(row, 0).store(zipped([source.at(row, at).load() for at in range(few)]))
             continue
         for column, width in vectors(columns, tail=tail):

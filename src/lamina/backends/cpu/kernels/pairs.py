@@ -21,7 +21,6 @@ import numpy as np
 from lamina.backends.cpu.buffers import Strided
 from lamina.backends.cpu.calls import Builder, scratch
 from lamina.backends.cpu.control import Variable, bundles, counting, loop, vectors, when
-from lamina.backends.cpu.kernels import loops
 from lamina.backends.cpu.kernels.blocking import Blocking, cut
 from lamina.backends.cpu.kernels.formula import Patch
 from lamina.backends.cpu.kernels.geometry import (
@@ -29,8 +28,10 @@ from lamina.backends.cpu.kernels.geometry import (
     Images,
     Place,
     Sweep,
+    as_images,
     images,
     padding,
+    product_shape,
     sweep,
     window_pixels,
 )
@@ -254,13 +255,10 @@ class PairedConvolution(Producer):
     columns: int
 
     def infer(self, x: Tensor, weights: Tensor) -> Spec:
-        if self.windows == POINT:
-            return Spec((*x.shape[:-1], self.columns), x.dtype)
-        return Spec(slid_shape(self.windows, x.shape, self.columns), x.dtype)
+        return Spec(product_shape(self.windows, x.shape, self.columns), x.dtype)
 
     def lower(self, builder: Builder, x: Strided, weights: Strided, epilogue: Epilogue) -> None:
-        if self.windows == POINT:
-            x = loops.contiguous(builder, x).regrouped((x.size // x.shape[-1], 1, 1, x.shape[-1]))
+        x = as_images(builder, x, self.windows)
         count, height, width, _ = slid_shape(self.windows, x.shape, 0)
         rows, depth = count * height * width, weights.shape[1] - 2
         # An item balances its rows for itself, so it takes several panels at once.

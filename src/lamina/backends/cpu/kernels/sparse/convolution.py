@@ -24,8 +24,10 @@ from lamina.backends.cpu.kernels.geometry import (
     POINT,
     Images,
     Sweep,
+    as_images,
     images,
     padding,
+    product_shape,
     sweep,
     window_pixels,
 )
@@ -233,15 +235,12 @@ class SparseConvolution(Producer):
     form: Form
 
     def infer(self, x: Tensor, weights: Tensor, probes: Tensor) -> Spec:
-        if self.windows == POINT:
-            return Spec((*x.shape[:-1], self.form.columns), x.dtype)
-        return Spec(slid_shape(self.windows, x.shape, self.form.columns), x.dtype)
+        return Spec(product_shape(self.windows, x.shape, self.form.columns), x.dtype)
 
     def lower(
         self, builder: Builder, x: Strided, weights: Strided, probes: Strided, epilogue: Epilogue
     ) -> None:
-        if self.windows == POINT:
-            x = loops.contiguous(builder, x).regrouped((x.size // x.shape[-1], 1, 1, x.shape[-1]))
+        x = as_images(builder, x, self.windows)
         target, (count, height, width, _) = builder.target, slid_shape(self.windows, x.shape, 0)
         rows, depth, channels = count * height * width, probes.size, x.shape[3]
         columns, shape = self.form.columns, TileShape(ROWS, self.form.vectors)
