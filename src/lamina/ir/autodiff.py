@@ -13,9 +13,17 @@ from lamina.ir.tensor import Tensor
 
 
 def gradients(seeds: Sequence[tuple[Tensor, Tensor]], targets: Sequence[Tensor]) -> list[Tensor]:
-    """The cotangent of each of `targets`, given `(tensor, its cotangent)` pairs.
+    """The cotangent of each of `targets`, and zeros for one that no gradient reaches."""
+    cotangents = backpropagate(seeds, targets)
+    return [or_zeros(cotangents, target) for target in targets]
 
-    The graph must have been through `passes.expand`. A target that no seed depends on gets zeros.
+
+def backpropagate(
+    seeds: Sequence[tuple[Tensor, Tensor]], targets: Sequence[Tensor]
+) -> dict[Tensor, Tensor]:
+    """The cotangents of those `targets` that a gradient reaches from `(tensor, cotangent)` pairs.
+
+    The graph must have been through `passes.expand`.
     """
     nodes = ancestry(tensor for tensor, _ in seeds)
     varying = {target for target in targets if target.dtype.kind == "f"}
@@ -37,15 +45,15 @@ def gradients(seeds: Sequence[tuple[Tensor, Tensor]], targets: Sequence[Tensor])
             continue
         backward = node.origin._replace(phase=Phase.BACKWARD)
         with context.setting(context.origin, backward), located(node.origin.label):
-            incoming = node.structure.fill(_or_zeros(cotangents, output) for output in node.outputs)
+            incoming = node.structure.fill(or_zeros(cotangents, output) for output in node.outputs)
             arguments = node.arguments(node.inputs)
             shares = node.operator.gradient(incoming, node.result, *arguments)
             for argument, share in zip(arguments, shares, strict=True):
                 if share is not None:
                     for pair in zip(*map(tables.leaves, (argument, share)), strict=True):
                         accumulate(*pair)
-    return [_or_zeros(cotangents, target) for target in targets]
+    return {target: cotangents[target] for target in targets if target in cotangents}
 
 
-def _or_zeros(cotangents: Mapping[Tensor, Tensor], tensor: Tensor) -> Tensor:
+def or_zeros(cotangents: Mapping[Tensor, Tensor], tensor: Tensor) -> Tensor:
     return cotangents[tensor] if tensor in cotangents else full(tensor.shape, 0, tensor.dtype)

@@ -8,7 +8,7 @@ import numpy as np
 from lamina import backends, tables
 from lamina.errors import ShapeError, located
 from lamina.ir import context
-from lamina.ir.autodiff import gradients
+from lamina.ir.autodiff import backpropagate, or_zeros
 from lamina.ir.context import Mode, Origin, Phase
 from lamina.ir.graph import Graph
 from lamina.ir.parameter import Parameter
@@ -38,6 +38,8 @@ class Differentiated(NamedTuple):
     """The sum of all regularisers."""
     input_gradients: Activity
     learned: dict[str, Learned]
+    unreached: frozenset[str]
+    """The keys of `learned` that no gradient reaches, and that hold zeros in place of one."""
 
 
 Objective = Callable[[Activity, Activity], tuple[Activity, Activity, Activity]]
@@ -82,15 +84,15 @@ def differentiate(
         sources, structure = tables.flatten(given if to_inputs else None)
         pairs = zip(tables.flatten(ends)[0], tables.flatten(seeds)[0], strict=True)
         with context.setting(context.origin, Origin(phase=Phase.BACKWARD)):
-            found = gradients([*pairs, (penalty, constant(1.0))], [*values.values(), *sources])
-            learned = {
-                key: Learned(
-                    held.parameter, values[key], gradient * held.record.gradient_scale(held.name)
-                )
-                for (key, held), gradient in zip(learning.items(), found, strict=False)
-            }
-    input_gradients = structure.fill(found[len(learned) :])
-    return Differentiated(graph.replacing(result, graph.effects), penalty, input_gradients, learned)
+            found = backpropagate([*pairs, (penalty, constant(1.0))], [*values.values(), *sources])
+            learned = {}
+            for key, held in learning.items():
+                gradient = or_zeros(found, values[key]) * held.record.gradient_scale(held.name)
+                learned[key] = Learned(held.parameter, values[key], gradient)
+            input_gradients = structure.fill([or_zeros(found, source) for source in sources])
+    unreached = frozenset(key for key, value in values.items() if value not in found)
+    graph = graph.replacing(result, graph.effects)
+    return Differentiated(graph, penalty, input_gradients, learned, unreached)
 
 
 def forward_backward_graph(layer: Layer, x: Activity, grad_output: Activity, mode: Mode) -> Graph:
@@ -100,7 +102,7 @@ def forward_backward_graph(layer: Layer, x: Activity, grad_output: Activity, mod
             raise ShapeError(f"grad_output is {cotangent}, but the output is {output}")
         return output, ends, [cast(seed, end.dtype) for seed, end in zip(seeds, ends, strict=True)]
 
-    graph, _, input_gradients, learned = differentiate(layer, x, grad_output, objective, mode)
+    graph, _, input_gradients, learned, _ = differentiate(layer, x, grad_output, objective, mode)
     grads = {key: entry.gradient for key, entry in learned.items()}
     return graph.replacing((graph.result, input_gradients, grads), graph.effects)
 
@@ -114,7 +116,7 @@ def forward_backward(
 ) -> tuple[Activity, Activity, dict[str, np.ndarray]]:
     """A training step without the optimiser: `(output, grad_input, grads)`.
 
-    `grads` holds the parameters that training would update, keyed as in `state_dict`, with
+    `grads` holds the trainable parameters that the call uses, keyed as in `state_dict`, with
     regularisers and scales applied. Running statistics advance.
     """
 

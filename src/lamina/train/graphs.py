@@ -92,9 +92,11 @@ def backward(
         metrics = measures.metrics(output, target, samples) if with_metrics else []
         return (loss, metrics), loss.mean, constant(1.0)
 
-    graph, penalty, _, learned = differentiate(
+    graph, penalty, _, learned, unreached = differentiate(
         model, x, y, objective, Mode.TRAINING, to_inputs=False, only=trained
     )
+    # Given zeros, an optimiser would still move these by weight decay and momentum.
+    learned = {key: entry for key, entry in learned.items() if key not in unreached}
     idle = {
         each.parameter for each in held_parameters(model).values() if each.record not in trained
     }
