@@ -1,0 +1,54 @@
+"""Stages that a release saved still open, predict and train. `record.py` wrote them.
+
+Their pickles name Lamina's classes and attributes, so a failure here means that one was renamed or
+moved, or has a new field without a default in its class.
+"""
+
+import base64
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import lamina as lm
+from lamina.spark.descriptions import Rebuilder, describe, weights_of
+from lamina.spark.persistence import OBJECTS, WEIGHTS_NAME
+from lamina.train import files
+
+SAVED = sorted((Path(__file__).parent / "fixtures" / "0.1.0").iterdir())
+RECORDING_PYTHON = (3, 11)
+WITH_DROPOUT = {"torch-vision"}
+
+
+def opened(folder):
+    """The Params that are objects, as the reader makes them, but without Java."""
+    params = json.loads((folder / "metadata/part-00000.txt").read_text())["paramMap"]
+    params = {name: params[name] for name in OBJECTS if name in params}
+    pickles = [base64.b64decode(each["pickle"]) for each in params.values() if "pickle" in each]
+    assert pickles
+    if sys.version_info[:2] != RECORDING_PYTHON and any(b"CodeType" in each for each in pickles):
+        pytest.skip("byte code runs only on the Python that made it")
+    weights = files.read(folder / WEIGHTS_NAME)
+    return {name: Rebuilder(weights)(each) for name, each in params.items()}
+
+
+@pytest.mark.parametrize("folder", SAVED, ids=lambda folder: folder.name)
+def test_it_predicts_and_trains_as_it_did(folder):
+    params = {"loss": lm.losses.mse, "optimizer": lm.optim.SGD(0.02)} | opened(folder)
+    with np.load(folder / "recorded.npz") as recorded:
+        x, before, after = recorded["x"], recorded["before"], recorded["after"]
+    model = params.pop("model")
+    np.testing.assert_allclose(model(x), before, atol=1e-5)
+
+    trainer = lm.Trainer(model, **params)
+    for _ in range(3):
+        trainer.step(x, np.ones_like(before))
+    if folder.name in WITH_DROPOUT:
+        assert np.mean((model(x) - 1) ** 2) < np.mean((before - 1) ** 2)
+    else:
+        np.testing.assert_allclose(model(x), after, atol=1e-4)
+
+    saved_again = Rebuilder(weights_of(model))(json.loads(json.dumps(describe(model))))
+    np.testing.assert_allclose(saved_again(x, backend="numpy"), model(x), atol=1e-4)
