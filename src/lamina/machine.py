@@ -33,16 +33,48 @@ def memory_limit(root: Path = ROOT) -> int:
 
 def _group_limits(root: Path, unified: list[str], legacy: list[str]) -> Iterator[list[int]]:
     """The numbers in these files of the process's control group, and of each group above it."""
-    with contextlib.suppress(OSError, ValueError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            for group in (Path(path), *Path(path).parents):
-                folder = root / "sys/fs/cgroup" / controllers / group.relative_to("/")
-                with contextlib.suppress(OSError, ValueError):  # "max" and -1 are no limit
-                    texts = [(folder / n).read_text() for n in (legacy if controllers else unified)]
-                    numbers = [int(word) for word in " ".join(texts).split()]
-                    if min(numbers) > 0:
-                        yield numbers
+    controller = legacy[0].partition(".")[0]
+    for names, hierarchy in ((unified, ""), (legacy, controller)):
+        for folder in _group_folders(root, hierarchy):
+            with contextlib.suppress(OSError, ValueError):  # "max" and -1 are no limit
+                texts = [(folder / name).read_text() for name in names]
+                numbers = [int(word) for word in " ".join(texts).split()]
+                if min(numbers) > 0:
+                    yield numbers
+
+
+def _group_folders(root: Path, controller: str) -> Iterator[Path]:
+    """Of our group and those above it, under a cgroup v1 `controller`, or under v2 if it is ""."""
+    for line in _lines(root / "proc/self/cgroup"):
+        _, controllers, path = line.split(":", 2)
+        if controller in controllers.split(","):
+            for top, mount_point in _mounts(root, controller):
+                # In a container, the top of a mount is often our own group.
+                if Path(path).is_relative_to(top):
+                    group = Path(path).relative_to(top)
+                    yield from (mount_point / each for each in (group, *group.parents))
+
+
+def _mounts(root: Path, controller: str) -> Iterator[tuple[str, Path]]:
+    """For each mount of a controller's hierarchy: the group at its top, and where that lies."""
+    for line in _lines(root / "proc/self/mountinfo"):
+        mount, _, system = line.partition(" - ")
+        kind, options = system.partition(" ")[0], system.rpartition(" ")[2].split(",")
+        if (kind == "cgroup" and controller in options) if controller else kind == "cgroup2":
+            top, mount_point = map(_unescaped, mount.split(" ")[3:5])
+            yield top, root / mount_point.lstrip("/")
+
+
+def _unescaped(path: str) -> str:
+    """The kernel writes white space and backslashes in octal."""
+    return re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), path)
+
+
+def _lines(file: Path) -> list[str]:
+    try:
+        return [*map(os.fsdecode, file.read_bytes().splitlines())]
+    except OSError:
+        return []
 
 
 def release_code(library: str) -> None:

@@ -13,6 +13,7 @@ import llvmlite.binding as llvm
 
 from lamina.backends.cpu import cache, target
 from lamina.backends.cpu.target import Machine
+from lamina.errors import StateError
 from lamina.ir import turns
 from lamina.machine import release_code
 
@@ -121,11 +122,25 @@ def address_of(key: Hashable, write: Callable[[str], str]) -> int:
                 statistics.compiled += 1
             else:
                 statistics.loaded += 1
-            engine = _engine()
-            engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-            engine.finalize_object()
-            _addresses[key] = engine.get_function_address(name)
+            _addresses[key] = _linked(name, code)
         return _addresses[key]
+
+
+def _linked(name: str, code: bytes) -> int:
+    """The address of the function `name`, once its object `code` is in executable memory."""
+    # LLVM ignores a refusal, and the first call would crash. A process may forbid it at any time.
+    try:
+        llvm.check_jit_execution()
+    except OSError as error:
+        raise StateError(
+            f"this process may not make memory executable ({os.strerror(error.errno or 0)}), so "
+            "it cannot run compiled code; lift the restriction, such as systemd's "
+            "MemoryDenyWriteExecute or SELinux's execmem, or call models with backend='numpy'"
+        ) from error
+    engine = _engine()
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return int(engine.get_function_address(name))
 
 
 def expose(name: str, address: int | None) -> None:
