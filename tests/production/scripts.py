@@ -14,9 +14,10 @@ PRELUDE = """
 import os, sys, threading, time
 import numpy as np
 import lamina as lm
-from lamina import nn
+from lamina import machine, nn
 from lamina.backends.cpu import jit
 
+real_cores, machine.available_cores = machine.available_cores, lambda: 8  # so that threads start
 lm.seed(0)
 x = np.random.default_rng(0).standard_normal((256, 128), np.float32)
 

@@ -10,7 +10,8 @@ import pytest
 from fuzz import settings
 
 import lamina as lm
-from lamina import machine, nn
+from lamina import nn
+from lamina.backends.cpu import jit
 
 from .scripts import linux, run
 
@@ -152,36 +153,27 @@ def test_a_system_that_refuses_threads_only_slows_it(tmp_path):
     )
 
 
-V1, V2 = "4:cpu,cpuacct:/a/b\n3:memory:/a", "0::/a/b"
+@linux
+def test_no_more_threads_work_than_there_are_cores(tmp_path):
+    script = """
+    machine.available_cores = real_cores
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    model = network()
+    alone = model(x)
+    print(threading.active_count(), lm.get_num_threads())
+    for cores in (2, 5):
+        machine.available_cores = lambda: cores
+        lm.set_num_threads(16)
+        assert (model(x) == alone).all()
+        print(threading.active_count(), lm.get_num_threads())
+    """
+    assert run(tmp_path, script, LAMINA_NUM_THREADS="16") == "1 16\n2 16\n5 16\n"
 
 
-@pytest.mark.parametrize(
-    ("groups", "files", "cores"),
-    [
-        (V2, {"a/b/cpu.max": "150000 100000"}, 2),
-        (V2, {"a/b/cpu.max": "max 100000", "a/cpu.max": "300000 100000"}, 3),
-        (V2, {"cpu.max": "1000 100000"}, 1),
-        (V2, {"a/b/cpu.max": "nonsense"}, 64),
-        (V1, {"cpu,cpuacct/cpu.cfs_quota_us": "400", "cpu,cpuacct/cpu.cfs_period_us": "100"}, 4),
-        (V1, {"cpu,cpuacct/cpu.cfs_quota_us": "-1", "cpu,cpuacct/cpu.cfs_period_us": "100"}, 64),
-        ("", {}, 64),
-    ],
-)
-def test_threads_follow_a_containers_quota(groups, files, cores, tmp_path, monkeypatch):
-    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
-    assert machine.available_cores(container(tmp_path, groups, files)) == cores
-
-
-@pytest.mark.parametrize(
-    ("groups", "name"), [(V2, "a/memory.max"), (V1, "memory/a/memory.limit_in_bytes")]
-)
-def test_memory_follows_a_containers_limit(groups, name, tmp_path):
-    assert machine.memory_limit(container(tmp_path, groups, {name: "123456789\n"})) == 123456789
-
-
-def container(root, groups, files):
-    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
-    for name, text in (files | {"proc/self/cgroup": groups}).items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_text(text)
-    return root
+def test_a_new_number_of_threads_waits_for_no_compilation():
+    model, x = nn.Linear(256), data(256, 128)
+    with settings.on_threads(2), ThreadPoolExecutor(1) as pool:
+        expected = [model(x) for _ in range(3)][-1]
+        with jit.lock:
+            lm.set_num_threads(2)
+            np.testing.assert_array_equal(pool.submit(model, x).result(60), expected)

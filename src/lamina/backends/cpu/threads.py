@@ -43,9 +43,15 @@ class ThreadPool:
         self.block[:] = 0
         self.ready = False
         self._workers = 0
+        self._lock = threading.RLock()
+
+    def resize(self, count: int) -> None:
+        with self._lock:
+            self.chosen, self.ready = count, False
 
     @property
     def size(self) -> int:
+        """How many threads a call may use."""
         if self.chosen is not None:
             return self.chosen
         if text := os.environ.get("LAMINA_NUM_THREADS", "").strip():
@@ -53,8 +59,10 @@ class ThreadPool:
         return min(machine.available_cores(), MOST_THREADS)
 
     def start(self) -> None:
-        with jit.lock:
-            size = self.size
+        with self._lock:
+            # Threads spin between kernels. More of them than cores would take the time, or the
+            # quota, of those that hold items, and every kernel would wait for the scheduler.
+            size = min(self.size, machine.available_cores())
             self.block[Pool.NAP] = self.block[Pool.NAP] or _held_lock()
             # Where the system allows no more threads, fewer give the same results.
             with contextlib.suppress(RuntimeError, MemoryError):
@@ -88,9 +96,11 @@ if hasattr(os, "register_at_fork"):
 
 
 def set_num_threads(count: int) -> None:
-    """Use `count` threads from the next call on. Results do not depend on it."""
-    pool.chosen = _checked(count)
-    pool.ready = False
+    """From the next call on, use `count` threads, or one for each core if those are fewer.
+
+    Results do not depend on it.
+    """
+    pool.resize(_checked(count))
 
 
 def get_num_threads() -> int:
