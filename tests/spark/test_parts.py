@@ -3,13 +3,16 @@
 import dataclasses
 import tracemalloc
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
 import pytest
+import torch
 
 import lamina as lm
-from lamina.spark import Estimator, link
+from lamina import nn
+from lamina.spark import Estimator, link, scoring
 from lamina.spark.columns import Field
 from lamina.spark.group import Group
 from lamina.spark.shards import Shard
@@ -32,6 +35,8 @@ def read(rows, shape=None):
         {"inputShape": 3},
         {"optimizer": "adam"},
         {"task": "ranking"},
+        {"handleInvalid": "ignore"},
+        {"featureNames": "age"},
         {"batch_size": 3},
     ],
     ids=str,
@@ -97,3 +102,88 @@ def test_the_driver_hears_only_holders_of_the_link():
         dataclasses.replace(way, token="another").send("step", b"1")
         way.send("step", b"2")
     assert heard == [("step", b"2")] and way.failure is None
+
+
+def test_a_message_that_fails_stops_no_later_one():
+    heard = []
+
+    def receive(kind, body):
+        if body == b"lost":
+            raise BrokenPipeError
+        heard.append(kind)
+
+    with link.listening("127.0.0.1", "127.0.0.1", receive) as way:
+        for kind in ("step", "checkpoint"):
+            way.send(kind, b"lost")
+            way.send("checkpoint", b"")
+            way.send("step", b"")
+    assert heard == ["checkpoint", "step"] * 2 and way.failure
+
+
+def test_a_driver_that_never_answers_takes_a_small_share_of_the_time(monkeypatch):
+    way, now, tried = link.Link("127.0.0.1", 0, ""), [0.0], []
+
+    def time_out(kind, body):
+        tried.append(kind)
+        now[0] += link.TIMEOUT_SECONDS
+        raise TimeoutError
+
+    monkeypatch.setattr(link, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(way, "_post", time_out)
+    for _ in range(3600):
+        now[0] += 1
+        way.send("step", b"")
+        way.send("checkpoint", b"")
+    assert tried[:2] == ["step", "checkpoint"] and tried.count("checkpoint") > 2
+    assert now[0] < 1.3 * 3600
+
+
+def test_workers_meet_over_libuv_where_gloo_has_no_tcp():
+    gloo = mock.Mock(**{"transport_tcp_available.return_value": False, "transport.tcp": None})
+    task = SimpleNamespace(
+        partitionId=lambda: 0, getTaskInfos=lambda: [SimpleNamespace(address="")] * 2
+    )
+    with mock.patch("xoscar.collective.xoscar_pygloo", gloo):
+        Group(task, is_local=True)
+    gloo.transport.uv.attr.assert_called_once_with("127.0.0.1")
+    device = gloo.transport.uv.CreateDevice.return_value
+    gloo.rendezvous.Context().connectFullMesh.assert_called_once_with(mock.ANY, device)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_row_is_invalid_if_reading_it_alone_fails(seed):
+    random, shape = np.random.default_rng(seed), [None, (2, 2), (-1, 2)][seed % 3]
+
+    def drawn(depth):
+        if random.random() < 0.04:
+            return None
+        if depth == 0:
+            return float(random.choice([1, np.nan, np.inf, 1e300], p=[0.94, 0.02, 0.02, 0.02]))
+        return [drawn(depth - 1) for _ in range(random.choice([2, 2, 0, 3]) if depth == 2 else 2)]
+
+    def fails(row):
+        try:
+            field(shape).read(row)
+        except lm.LaminaError:
+            return True
+        return False
+
+    array = pa.array([drawn(2) for _ in range(60)])[7:]
+    expected = [fails(array[at : at + 1]) for at in range(len(array))]
+    assert field(shape).invalid(array).tolist() == expected and len(set(expected)) == 2
+
+
+@pytest.mark.parametrize(
+    ("task", "width", "squashing"),
+    [("classification", 1, nn.Sigmoid), ("auto", 3, nn.Softmax), ("multilabel", 3, nn.Sigmoid)],
+)
+def test_probabilities_are_not_squashed_twice(task, width, squashing):
+    x = np.random.default_rng(0).standard_normal((9, width), np.float32)
+    logits = torch.tensor(np.hstack([0 * x, x]) if width == 1 else x)
+    expected = logits.sigmoid() if task == "multilabel" else logits.softmax(1)
+    options = scoring.Options(4, task, with_probability=True, passes_invalid=False)
+    for model in (nn.Identity(), squashing()):
+        found = scoring.score(model, [field()], [pa.array(x.tolist())], options)
+        np.testing.assert_allclose(found.field("probability").tolist(), expected, atol=1e-6)
+        if task != "multilabel":
+            assert found.field("prediction").tolist() == expected.argmax(1).tolist()

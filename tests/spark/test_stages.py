@@ -175,11 +175,19 @@ def test_imported_models_with_two_inputs_score_and_are_saved(spark, tmp_path, ro
         lm.export_onnx(model, tmp_path / "pair.onnx", *[each.numpy() for each in inputs])
         model = lm.load_onnx(tmp_path / "pair.onnx")
     Model(model=model, inputShape=[[1, 2, 2], None]).save(tmp_path / "stage")
-    frame = frame_of(spark, a=X, b=X[:, :3]).selectExpr("struct(a, b) features")
-    scored = Model.load(tmp_path / "stage").transform(frame).collect()
+    frame = frame_of(spark, a=X, b=X[:, :3])
+    stage = Model.load(tmp_path / "stage")
+    scored = stage.transform(frame.selectExpr("struct(a, b) features")).collect()
     expected = module(*inputs).detach().numpy()
     np.testing.assert_allclose([row.rawPrediction for row in scored], expected, atol=1e-5)
     assert [row.prediction for row in scored] == expected.argmax(1).tolist()
+
+    first, second = getattr(model, "inputs", ["image", "offset"])
+    stage.setParams(model=model >> nn.Identity(), inputShape=[None, [1, 2, 2]])
+    swapped = frame.selectExpr(f"struct(b as `{second}`, a as `{first}`) features")
+    np.testing.assert_allclose(outputs(stage.transform(swapped)), expected, atol=1e-5)
+    with pytest.raises(lm.LaminaError, match="stands in another's place"):
+        stage.transform(frame.selectExpr(f"struct(b as `{second}`, a) features"))
 
 
 def test_a_later_fit_resumes_from_the_drivers_folder(spark, tmp_path):
@@ -263,6 +271,13 @@ def test_mistakes_that_the_driver_sees(spark):
         "no column 'x'": Model(model=built, featuresCol="x").transform,
         "'text' is of type string": Model(model=built, featuresCol="text").transform,
         "column 'label' already": Model(model=built, predictionCol="label").transform,
+        "'label' already, which the output 'LABEL'": Model(
+            model=built, predictionCol="LABEL"
+        ).transform,
+        "'p' already": Model(model=built, rawPredictionCol="p", predictionCol="P").transform,
+        "2 columns are called": lambda frame: Model(model=built).transform(
+            frame.selectExpr("features", "features FEATURES")
+        ),
         "no weights yet": Model(model=nn.Linear(1)).transform,
         "needs a loss": Estimator(model=built).fit,
         "needs a checkpointDir": regressor(built, resume=True).fit,
@@ -271,3 +286,90 @@ def test_mistakes_that_the_driver_sees(spark):
     }.items():
         with pytest.raises(lm.LaminaError, match=message):
             call(frame)
+
+
+def summing(**params):
+    return Model(model=nn.Linear(1, bias=False, weight_init=1.0).build(X[:, :2]), **params)
+
+
+def test_the_model_runs_once_and_only_on_the_rows_that_a_join_keeps(spark, tmp_path):
+    rows = [(1, [1.0, 2.0], 0), (2, None, 0), (3, [-3.0, 0.0], 0), (4, None, 1)]
+    table = spark.createDataFrame(rows, "id int, features array<float>, day int")
+    table.write.partitionBy("day").parquet(str(tmp_path / "table"))
+    joined = spark.read.parquet(str(tmp_path / "table")).join(frame_of(spark, id=[1, 3, 4]), "id")
+    scored = summing().transform(joined).filter("prediction >= 0 and day = 0")
+    plan = scored._jdf.queryExecution().sparkPlan().toString()
+    assert plan.count("ArrowEvalPython") == 1 and "PartitionFilters: [isnotnull(day" in plan
+    assert [(row.id, row.prediction) for row in scored.collect()] == [(1, 3)]
+
+
+def test_columns_are_found_as_spark_finds_them(spark):
+    frame = spark.sql("select array(1f, 2f) `a.B``c`, 7 Prediction")
+    for name in ("a.b`c", "`A.B``C`"):
+        scored = summing(featuresCol=name, predictionCol="x.`y`").transform(frame)
+        assert scored.columns == ["a.B`c", "Prediction", "rawPrediction", "x.`y`"]
+    assert scored.first()[-1] == 3
+    stage = summing(featuresCol="a.B`c")
+    with pytest.raises(lm.LaminaError, match="column 'Prediction' already"):
+        stage.transform(frame)
+    spark.conf.set("spark.sql.caseSensitive", "true")
+    try:
+        row = stage.transform(frame).first()
+        assert (row.Prediction, row.prediction) == (7, 3)
+        with pytest.raises(lm.LaminaError, match="no column"):
+            stage.setFeaturesCol("a.b`c").transform(frame)
+    finally:
+        spark.conf.unset("spark.sql.caseSensitive")
+
+
+def test_invalid_rows_are_skipped_or_kept(spark):
+    vectors = [
+        *(Vectors.dense(1, 2), None, Vectors.dense(np.nan, 0), Vectors.sparse(2, {1: 5})),
+        *(Vectors.sparse(3, {0: 1}), *[None] * 50),  # and so a whole Arrow batch of nulls
+    ]
+    frame = spark.createDataFrame([*enumerate(vectors)], ["id", "features"]).coalesce(1)
+    stage = summing(inputShape=[2], task="classification", probabilityCol="probability")
+    skipped = stage.setHandleInvalid("skip").transform(frame).collect()
+    assert [(row.id, row.rawPrediction[1]) for row in skipped] == [(0, 3), (3, 5)]
+    kept = stage.setHandleInvalid("keep").transform(frame).collect()
+    assert [row for row in kept if row[2:] != (None, None, None)] == skipped
+    assert [row.id for row in kept] == [*range(len(vectors))]
+
+
+@pytest.mark.parametrize("regrouping", ["coalesce", "union"])
+def test_regrouped_partitions_are_the_shards(spark, regrouping):
+    rows, schema = (
+        [([float(x)], float(x % 3)) for x in range(8)],
+        "features array<float>, label float",
+    )
+    if regrouping == "coalesce":
+        frame = sharded(spark, [rows[:1], rows[1:3], rows[3:6], rows[6:]], schema).coalesce(2)
+    else:
+        frame = sharded(spark, [rows[:3]], schema).union(sharded(spark, [rows[3:]], schema))
+    estimator = regressor(nn.Linear(1), repartition=False, numWorkers=2, batchSize=4, seed=0)
+    expected = estimator.fit(sharded(spark, [rows[:3], rows[3:]], schema))
+    assert_same_weights(estimator.fit(frame).getModel(), expected.getModel(), tolerance=0)
+
+
+@pytest.mark.parametrize("holder", ["struct", "vector", "vector in a struct"])
+def test_features_are_paired_by_name_after_saving(spark, tmp_path, holder):
+    table = frame_of(spark, a=X[:, 0], b=X[:, 1] * (X[:, 1] > 0), c=0 * Y, d=X[:, 3], label=Y)
+
+    def assembled(names):
+        if holder == "struct":
+            fields = ", ".join(f"array({name}) {name}" for name in names)
+            return table.selectExpr(f"struct({fields}) features", "label")
+        frame = VectorAssembler(inputCols=[*names], outputCol="features").transform(table)
+        return (
+            frame if holder == "vector" else frame.selectExpr("struct(features) features", "label")
+        )
+
+    model = nn.Join(-1) >> nn.Linear(1) if holder == "struct" else nn.Linear(1)
+    fitted = regressor(model).fit(assembled("abc"))
+    expected = outputs(fitted.transform(assembled("abc")))
+    fitted.save(tmp_path / "stage")
+    loaded = Model.load(tmp_path / "stage")
+    np.testing.assert_array_equal(outputs(loaded.transform(assembled("bcA"))), expected)
+    with pytest.raises(lm.LaminaError, match=r"trained on \['a', 'b', 'c'\], but .* 'd'\]"):
+        loaded.transform(assembled("abd"))
+    assert loaded.setFeatureNames(None).transform(assembled("abd")).first().prediction

@@ -2,24 +2,17 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from pyspark.sql import Column, DataFrame, functions, types
 
-from lamina.errors import ArgumentError, DTypeError, NonFiniteError, ShapeError, located
+from lamina.errors import DTypeError, NonFiniteError, ShapeError, located
 from lamina.ir.tensor import Shape
 from lamina.spark.rows import Rows, is_sequence
 from lamina.tables import Activity
 
-_EXACT: dict[type, type] = {
-    types.BooleanType: np.bool_,
-    types.ByteType: np.int8,
-    types.ShortType: np.int16,
-    types.IntegerType: np.int32,
-    types.LongType: np.int64,
-}
+_REMEDY = "drop or impute such rows first, or for scoring set handleInvalid"
 
 
 class Field(NamedTuple):
@@ -31,6 +24,16 @@ class Field(NamedTuple):
     """Of one row, if the user gave it."""
     option: str
     """The Param that gives it."""
+    order: tuple[int, ...] | None = None
+    """Where in a row each entry that the model expects stands, if not in its own place."""
+
+    def invalid(self, array: pa.Array) -> np.ndarray:
+        """Which rows hold a null or a number that is not finite, or do not fit the given shape."""
+        if pa.types.is_struct(array.type):
+            wrong, sizes = _survey(array.flatten()[-1])[0], _vector_sizes(array)
+        else:
+            wrong, sizes = _survey(array)
+        return wrong if self.shape is None else wrong | _misfits(sizes, self.shape)
 
     def read(self, array: pa.Array) -> Rows:
         """The rows of an Arrow array that is not empty."""
@@ -39,7 +42,7 @@ class Field(NamedTuple):
             if pa.types.is_struct(array.type):
                 return self._from_vectors(array)
             levels = []
-            while pa.types.is_list(array.type) or pa.types.is_large_list(array.type):
+            while _is_list(array):
                 levels.append(array.value_lengths().to_numpy())
                 _require_present(array := array.flatten())
             inner = tuple(map(_one_length, levels[1:]))
@@ -57,22 +60,20 @@ class Field(NamedTuple):
         return first
 
     def _from_vectors(self, array: pa.StructArray) -> Rows:
-        kind, size, indices, values = array.flatten()
+        *_, indices, values = array.flatten()
         stored, indexed = (each.value_lengths().fill_null(0) for each in (values, indices))
-        sizes = np.where(kind.to_numpy() == 0, size.fill_null(0), stored)  # 0 stands for sparse
+        sizes = _vector_sizes(array)
         shape = self._checked_shape(sizes, (int(sizes[0]),))
         counts = np.stack([sizes, stored, indexed], 1)
-        return Rows(shape, self._numbers(values.flatten()), indices.flatten().to_numpy(), counts)
+        numbers = self._numbers(values.flatten())
+        return Rows(shape, numbers, indices.flatten().to_numpy(), counts, self.order)
 
     def _checked_shape(self, sizes: np.ndarray, first: Shape) -> Shape:
         shape = first if self.shape is None else self.shape
-        if is_sequence(shape):
-            step = math.prod(shape[1:])
-            if len(first) > 1 and sizes.any() and math.prod(first[1:]) != step:
-                raise ShapeError(f"steps of shape {first[1:]} do not fit {self._setting()}")
-            wrong = sizes[sizes % step != 0]
-        else:
-            wrong = sizes[sizes != math.prod(shape)]
+        has_steps = is_sequence(shape) and len(first) > 1 and sizes.any()
+        if has_steps and math.prod(first[1:]) != math.prod(shape[1:]):
+            raise ShapeError(f"steps of shape {first[1:]} do not fit {self._setting()}")
+        wrong = sizes[_misfits(sizes, shape)]
         if wrong.size and self.shape is None:
             raise self._uneven(f"{sizes[0]} and {wrong[0]} numbers")
         if wrong.size:
@@ -89,21 +90,60 @@ class Field(NamedTuple):
         )
 
     def _numbers(self, array: pa.Array) -> np.ndarray:
-        array = array.cast(pa.float64()) if pa.types.is_decimal(array.type) else array
-        given: np.ndarray = array.to_numpy(zero_copy_only=False)
-        with np.errstate(over="ignore"):
-            values = given.astype(self.dtype, copy=False)
-        if self.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
+        given = _as_numpy(array)
+        if given.dtype.kind == "f" and not (finite := _is_finite(given)).all():
             raise NonFiniteError(
-                f"a row holds {given[~finite][0]}, which is no finite float32; drop or impute "
-                "such rows first"
+                f"a row holds {given[~finite][0]}, which is no finite float32; {_REMEDY}"
             )
-        return values
+        return given.astype(self.dtype, copy=False)
+
+
+def _is_list(array: pa.Array) -> bool:
+    return bool(pa.types.is_list(array.type) or pa.types.is_large_list(array.type))
+
+
+def _as_numpy(array: pa.Array) -> np.ndarray:
+    array = array.cast(pa.float64()) if pa.types.is_decimal(array.type) else array
+    values: np.ndarray = array.to_numpy(zero_copy_only=False)
+    return values
+
+
+def _is_finite(values: np.ndarray) -> np.ndarray:
+    """As float32, in which products are computed."""
+    with np.errstate(over="ignore"):
+        finite: np.ndarray = np.isfinite(values.astype(np.float32, copy=False))
+    return finite
+
+
+def _vector_sizes(array: pa.StructArray) -> np.ndarray:
+    kind, size, _, values = array.flatten()
+    is_sparse = kind.fill_null(0).to_numpy() == 0
+    sizes: np.ndarray = np.where(is_sparse, size.fill_null(0), values.value_lengths().fill_null(0))
+    return sizes
+
+
+def _misfits(sizes: np.ndarray, shape: Shape) -> np.ndarray:
+    wrong: np.ndarray = (
+        sizes % math.prod(shape[1:]) != 0 if is_sequence(shape) else sizes != math.prod(shape)
+    )
+    return wrong
+
+
+def _survey(array: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """For each entry: whether it holds a null or a number that is not finite, and its size."""
+    wrong = _as_numpy(array.is_null())
+    if not _is_list(array):
+        return wrong | ~_is_finite(_as_numpy(array)), np.ones(len(array), np.int64)
+    bounds = np.concatenate([[0], array.value_lengths().fill_null(0).to_numpy().cumsum()])
+    faults, sizes = (
+        np.diff(np.concatenate([[0], each.cumsum()])[bounds]) for each in _survey(array.flatten())
+    )
+    return wrong | (faults > 0), sizes
 
 
 def _require_present(array: pa.Array) -> None:
     if array.null_count:
-        raise DTypeError("a row holds null; drop or impute such rows first")
+        raise DTypeError(f"a row holds null; {_REMEDY}")
 
 
 def _one_length(lengths: np.ndarray) -> int:
@@ -118,46 +158,3 @@ def _one_length(lengths: np.ndarray) -> int:
 def as_input(arrays: Sequence[Activity]) -> Activity:
     """What the model takes, given a batch of each of the features' fields."""
     return arrays[0] if len(arrays) == 1 else tuple(arrays)
-
-
-def select(frame: DataFrame, name: str, shape: Any, option: str) -> list[tuple[Field, Column]]:
-    """The column `name`, or each field if it is a struct, and how to read it."""
-    if name not in frame.columns:
-        raise ArgumentError(f"there is no column {name!r}, only {frame.columns}")
-    column, kind = frame["`" + name.replace("`", "``") + "`"], frame.schema[name].dataType
-    parts = [(name, column, kind)]
-    if isinstance(kind, types.StructType):
-        parts = [(f"{name}.{part.name}", column[part.name], part.dataType) for part in kind]
-    shapes = [None] * len(parts) if shape is None else shape if is_nested(shape) else [shape]
-    if len(shapes) != len(parts):
-        raise ArgumentError(
-            f"column {name!r} has {len(parts)} parts, so {option} needs as many shapes, not {shape}"
-        )
-    return [
-        (
-            Field(label, _dtype(label, kind), None if shape is None else tuple(shape), option),
-            functions.unwrap_udt(column) if _is_vector(kind) else column,
-        )
-        for (label, column, kind), shape in zip(parts, shapes, strict=True)
-    ]
-
-
-def is_nested(shape: Sequence[Any]) -> bool:
-    """Whether this is a list of shapes, one for each field of a struct."""
-    return any(isinstance(entry, list | tuple) for entry in shape)
-
-
-def _is_vector(kind: types.DataType) -> bool:
-    return isinstance(kind, types.UserDefinedType) and kind.simpleString() == "vector"
-
-
-def _dtype(name: str, kind: types.DataType) -> np.dtype:
-    element = kind
-    while isinstance(element, types.ArrayType):
-        element = element.elementType
-    if not (_is_vector(kind) or isinstance(element, types.NumericType | types.BooleanType)):
-        raise DTypeError(
-            f"column {name!r} is of type {kind.simpleString()}, but must hold Vectors, numbers "
-            "or arrays of numbers"
-        )
-    return np.dtype(_EXACT.get(type(element), np.float32))

@@ -25,6 +25,10 @@ LOSSES = re.compile(r"ExecutorLostFailure|FetchFailed|Python worker exited unexp
 """How Spark words the failures that are no fault of the data or the code."""
 
 
+class _NeedsShuffle(Exception):
+    """A barrier stage cannot regroup partitions, as `coalesce` and `union` do."""
+
+
 class Watcher:
     """Shows what the first worker reports, and keeps its latest checkpoint."""
 
@@ -52,11 +56,13 @@ class Watcher:
         facts = json.loads(body)
         self._tally.resume({"loss": np.array(facts["sums"])}, {})
         if kind == "begin":
+            self.close()  # the last epoch's end may have been lost
             self._progress = Progress(facts["title"], facts["total"], self._tally, self._visible)
         elif self._progress and kind == "end":
             self._progress.end_training()
             self._progress.close()
             self._progress.summarize(facts["results"])
+            self._progress = None
         elif self._progress and time.monotonic() >= self._progress.due:
             self._progress.show(facts["steps"])
         return None
@@ -84,6 +90,9 @@ def train(
         checkpoint = watcher.checkpoint
         try:
             return _attempt(frame, job, watcher)
+        except _NeedsShuffle:
+            frame = shards.detached(frame, workers)
+            continue
         except WorkerLost as error:
             failures = failures + 1 if watcher.checkpoint is checkpoint else 1
             if failures > retries:
@@ -105,6 +114,13 @@ def _attempt(frame: DataFrame, job: worker.Job, watcher: Watcher) -> worker.Trai
         except Exception as error:
             if loss := LOSSES.search(str(error)):
                 raise WorkerLost(f"a worker was lost ({loss[0]})") from error
+            if "BarrierJobUnsupportedRDDChainException" in str(error):
+                raise _NeedsShuffle from error
+            if "BarrierJobRunWithDynamicAllocationException" in str(error):
+                raise StateError(
+                    "training is a barrier job, which Spark does not run under dynamic allocation; "
+                    "start the session with spark.dynamicAllocation.enabled=false"
+                ) from error
             raise
         finally:
             shipped.destroy()
@@ -116,7 +132,7 @@ def _attempt(frame: DataFrame, job: worker.Job, watcher: Watcher) -> worker.Trai
     trained: worker.Trained = outcomes[0]
     if trained.link_failure:
         warnings.warn(
-            f"progress and checkpoints could not reach the driver at {trained.link_failure}",
+            f"some progress or checkpoints did not reach the driver at {trained.link_failure}",
             stacklevel=5,
         )
     return trained

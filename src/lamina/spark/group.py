@@ -21,7 +21,7 @@ class WorkerLost(StateError):
 
 
 class _Rendezvous:
-    """Gloo's store. Each worker sets one key, its address, and so one `allGather` fills it."""
+    """Gloo's store. All workers set as many keys, so each `set_tcp` can be one `allGather`."""
 
     def __init__(self, task: BarrierTaskContext) -> None:
         self._task = task
@@ -52,8 +52,10 @@ class Group:
         host = LOOPBACK if is_local else _host(addresses[self.rank])
         self._gloo, self._context = gloo, gloo.rendezvous.Context(self.rank, self.size)
         self._context.setTimeout(MEETING)
+        # Gloo's own TCP transport exists only on Linux. Elsewhere xoscar builds the one on libuv.
+        transport = gloo.transport.tcp if gloo.transport_tcp_available() else gloo.transport.uv
         try:
-            device = gloo.transport.tcp.CreateDevice(gloo.transport.tcp.attr(host))
+            device = transport.CreateDevice(transport.attr(host))
             self._context.connectFullMesh(gloo.rendezvous.CustomStore(_Rendezvous(task)), device)
         except RuntimeError as error:
             raise WorkerLost(

@@ -6,33 +6,49 @@ import secrets
 import socket
 import socketserver
 import threading
+import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 
 TIMEOUT_SECONDS = 60
+SLOW_SECONDS = 1
+PATIENCE = 9
+"""After a slow failure, such messages pause for so many times as long as it took."""
 
 
 @dataclass
 class Link:
-    """The task's end. Training goes on without it, if need be."""
+    """The task's end. A message that fails is lost, and training and later messages go on."""
 
     host: str
     port: int
     token: str
     failure: str | None = None
+    """The latest."""
+    _paused_until: dict[bool, float] = field(default_factory=dict)
+    """For checkpoints, and for all other messages."""
 
     def send(self, kind: str, body: bytes) -> None:
-        if self.failure:
+        began, is_checkpoint = time.monotonic(), kind == "checkpoint"
+        if began < self._paused_until.get(is_checkpoint, began):
             return
-        connection = http.client.HTTPConnection(self.host, self.port, TIMEOUT_SECONDS)
         try:
-            with contextlib.closing(connection):
-                connection.request("POST", f"/{kind}", body, {"Authorization": self.token})
-                connection.getresponse()
+            self._post(kind, body)
+            self._paused_until.clear()
         except (OSError, http.client.HTTPException) as error:
             self.failure = f"{self.host}:{self.port}: {error}"
+            # Behind a firewall that drops packets, training would otherwise do little but wait.
+            if (wasted := time.monotonic() - began) > SLOW_SECONDS:
+                self._paused_until[is_checkpoint] = time.monotonic() + PATIENCE * wasted
+
+    def _post(self, kind: str, body: bytes) -> None:
+        connection = http.client.HTTPConnection(self.host, self.port, TIMEOUT_SECONDS)
+        with contextlib.closing(connection):
+            connection.request("POST", f"/{kind}", body, {"Authorization": self.token})
+            if (response := connection.getresponse()).status != HTTPStatus.NO_CONTENT:
+                raise http.client.HTTPException(response.reason)
 
 
 @contextlib.contextmanager

@@ -15,13 +15,14 @@ from pyspark.ml.param.shared import (
 from lamina.errors import ArgumentError
 from lamina.ir.options import is_whole, real, whole
 from lamina.nn.record import require_layer
-from lamina.spark.columns import is_nested
+from lamina.spark.features import is_nested
 from lamina.spark.rows import ANY_LENGTH
 from lamina.train import files
 from lamina.train.measures import named
 from lamina.train.optim import Optimizer
 
 TASKS = ("auto", "classification", "multilabel", "regression")
+REMEDIES = ("error", "skip", "keep")
 
 
 def _param(name: str, doc: str, check: Callable[..., Any], *bounds: Any) -> Param[Any]:
@@ -51,6 +52,16 @@ def _such_that(holds: Callable[[Any], bool], wanted: str) -> Callable[[Any, str]
     return check
 
 
+def _are_names(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(name, str) for name in value)
+
+
+def _are_feature_names(value: Any) -> bool:
+    if not isinstance(value, dict):
+        return _are_names(value)
+    return _are_names([*value]) and all(each is None or _are_names(each) for each in value.values())
+
+
 def _metrics(value: Any, _: str) -> Any:
     found = named(value)
     return found if isinstance(value, Mapping) else [*found.values()]
@@ -66,6 +77,16 @@ class StageParams(HasFeaturesCol, HasPredictionCol, HasRawPredictionCol):
     inputShape = _param(
         "inputShape", "the shape of a row's features; a first extent of -1 makes sequences", _shape
     )
+    featureNames = _param(
+        "featureNames",
+        "the names of a struct's fields or a Vector's entries, in the order that the model takes",
+        _such_that(_are_feature_names, "a list of names, or a dict of such lists for a struct"),
+    )
+    handleInvalid = _param(
+        "handleInvalid",
+        "for a row that cannot be scored: raise an error, skip it, or keep it with null outputs",
+        _such_that(lambda value: value in REMEDIES, f"one of {REMEDIES}"),
+    )
     task = _param(
         "task",
         f"what the outputs mean, one of {TASKS}",
@@ -78,7 +99,7 @@ class StageParams(HasFeaturesCol, HasPredictionCol, HasRawPredictionCol):
 
     def __init__(self, **params: Any) -> None:
         super().__init__()
-        self._setDefault(task="auto", probabilityCol="", scoringBatchSize=64)
+        self._setDefault(task="auto", probabilityCol="", scoringBatchSize=64, handleInvalid="error")
         self.setParams(**params)
 
     def __init_subclass__(cls) -> None:

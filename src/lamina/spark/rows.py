@@ -21,11 +21,11 @@ def is_sequence(shape: Shape) -> bool:
     return shape[:1] == (ANY_LENGTH,)
 
 
-def placeholder(shape: Shape, dtype: np.dtype, steps: int) -> Activity:
-    """A batch of two rows to trace with."""
+def placeholder(shape: Shape, dtype: np.dtype, steps: int, rows: int = 2) -> Activity:
+    """A batch to trace with."""
     if is_sequence(shape):
-        return np.zeros((2, steps, *shape[1:]), dtype), np.full(2, steps)
-    return np.zeros((2, *shape), dtype)
+        return np.zeros((rows, steps, *shape[1:]), dtype), np.full(rows, steps)
+    return np.zeros((rows, *shape), dtype)
 
 
 @dataclass
@@ -38,6 +38,8 @@ class Rows:
     """Where the values of the sparse rows belong."""
     counts: np.ndarray
     """For each row: its size, and how many of `values` and of `indices` it has."""
+    order: tuple[int, ...] | None = None
+    """The place in a stored row of each of a batch's entries, if they are to be rearranged."""
 
     def __len__(self) -> int:
         return len(self.counts)
@@ -58,13 +60,18 @@ class Rows:
         """An array or, of sequences, `(padded array, lengths)`."""
         if is_sequence(self.shape):
             return self._scattered(rows, (self.steps(rows), *self.shape[1:])), self.lengths(rows)
-        if not self.indices.size and self.values.size == len(self) * math.prod(self.shape):
+        is_dense = not self.indices.size and self.values.size == len(self) * math.prod(self.shape)
+        if is_dense and not self.order:
             return self.values.reshape(len(self), *self.shape)[rows]
         return self._scattered(rows, self.shape)
 
     @functools.cached_property
     def _ends(self) -> np.ndarray:
         return self.counts[:, 1:].cumsum(0, dtype=np.int64)
+
+    @functools.cached_property
+    def _destinations(self) -> np.ndarray:
+        return np.argsort(self.order or ())
 
     def _scattered(self, rows: Chosen, shape: Shape) -> np.ndarray:
         counts = self.counts[rows, 1:]
@@ -73,6 +80,8 @@ class Rows:
         place = np.arange(len(owner)) - (stored.cumsum() - stored)[owner]
         values, sparse = self.values[starts[owner, 0] + place], counts[owner, 1] > 0
         place[sparse] = self.indices[(starts[owner, 1] + place)[sparse]]
+        if self.order:
+            place = self._destinations[place]
         batch = np.zeros((len(stored), math.prod(shape)), values.dtype)
         batch[owner, place] = values
         return batch.reshape(len(stored), *shape)

@@ -6,31 +6,46 @@ import hashlib
 import itertools
 import pickle
 import weakref
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from pyspark import Broadcast, SparkContext, TaskContext
-from pyspark.sql import Column
+from pyspark.sql import Column, functions
 from pyspark.sql.pandas.functions import arrow_udf
 
 from lamina import tables
 from lamina.backends.cpu.threads import set_num_threads
-from lamina.errors import ArgumentError, ShapeError, StateError
+from lamina.errors import ShapeError, StateError
+from lamina.ir.graph import Operator
 from lamina.ir.tensor import Shape
 from lamina.nn import state
 from lamina.nn.batches import batch_bounds
 from lamina.nn.layer import Layer
 from lamina.nn.record import record_of
 from lamina.nn.tracing import trace
+from lamina.spark import predictions
 from lamina.spark.cluster import pickled
 from lamina.spark.columns import Field, as_input
+from lamina.spark.features import Selection
 from lamina.spark.rows import Chosen, Rows, is_sequence, placeholder
+from lamina.train.targets import last_operator
 
-SCHEMA = "raw array<float>, prediction double, probability array<float>"
 KEPT_MODELS = 4
 """How many compiled models a Python worker keeps between tasks."""
+
+
+Specs = tuple[tuple[Shape, np.dtype], ...]
+"""The shape of a row, and the type, of each of the features."""
+
+
+class Options(NamedTuple):
+    batch_size: int
+    task: str
+    with_probability: bool
+    passes_invalid: bool
+    """Whether a row that cannot be scored gets null, and not an error."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,28 +81,44 @@ def _unpacked(shipped: _Shipped) -> Layer:
     return model
 
 
-def scores(
-    model: Layer,
-    context: SparkContext,
-    features: list[tuple[Field, Column]],
-    batch_size: int,
-    task: str,
-    with_probability: bool,
-) -> Column:
-    """A struct of `SCHEMA`. Only the features travel to Python, and no other column."""
-    shipped, fields = _ship(model, context), [field for field, _ in features]
+def scores(model: Layer, context: SparkContext, features: Selection, options: Options) -> Column:
+    """A struct of `predictions.SCHEMA`. Only the features travel to Python, and no other column."""
+    shipped, fields = _ship(model, context), features.fields
 
     def lamina_scores(batches: Iterator[tuple[pa.Array, ...]]) -> Iterator[pa.Array]:
         if running := TaskContext.get():
             set_num_threads(running.cpus())
         for batch in batches:
-            columns = [*map(Field.read, fields, batch if len(fields) > 1 else [batch])]
-            raw, per_step = _outputs(_unpacked(shipped), columns, batch_size)
-            yield _results(raw, None if per_step else task, with_probability)
+            arrays = batch if len(fields) > 1 else (batch,)
+            yield score(_unpacked(shipped), fields, arrays, options)
 
-    function = arrow_udf(lamina_scores, SCHEMA)  # type: ignore[call-overload]
-    result: Column = function(*[column for _, column in features])
-    return result
+    function = arrow_udf(lamina_scores, predictions.SCHEMA)  # type: ignore[call-overload]
+    # Spark copies a plain column into each filter on it, and may move that filter below a join:
+    # the model would run twice, and on rows that the join removes. A generator's column stops
+    # those filters alone, whereas `asNondeterministic` would also stop those that prune the input.
+    return functions.explode_outer(functions.array(function(*features.columns)))
+
+
+def score(
+    model: Layer, fields: Sequence[Field], arrays: Sequence[pa.Array], options: Options
+) -> pa.StructArray:
+    """The results for one Arrow array of each field."""
+    if not options.passes_invalid:
+        return _score_valid(model, [*map(Field.read, fields, arrays)], options)
+    valid = ~np.logical_or.reduce([*map(Field.invalid, fields, arrays)])
+    if not valid.any():
+        return pa.nulls(len(valid), predictions.TYPE)
+    columns = [*map(Field.read, fields, (array.filter(valid) for array in arrays))]
+    return _score_valid(model, columns, options).take(pa.array(valid.cumsum() - 1, mask=~valid))
+
+
+def _score_valid(model: Layer, columns: list[Rows], options: Options) -> pa.StructArray:
+    raw, per_step = _outputs(model, columns, options.batch_size)
+    rows = min(len(raw), options.batch_size)
+    steps = max(each.longest if is_sequence(each.shape) else 1 for each in columns)
+    ending = functools.partial(_ending, model, _specs(columns), steps, rows)
+    task = None if per_step else options.task
+    return predictions.results(raw, task, options.with_probability, ending)
 
 
 def _outputs(model: Layer, columns: list[Rows], size: int) -> tuple[pa.ListArray, bool]:
@@ -104,8 +135,7 @@ def _outputs(model: Layer, columns: list[Rows], size: int) -> tuple[pa.ListArray
                 "of its output must be the batch"
             )
         if sequences is not None and output.shape[1:2] == (steps := sequences.steps(chosen),):
-            specs = tuple((rows.shape, rows.values.dtype) for rows in columns)
-            per_step = _keeps_steps(model, specs, steps - 1 or 2)
+            per_step = _keeps_steps(model, _specs(columns), steps - 1 or 2)
         if sequences is not None and per_step:
             lengths = sequences.lengths(chosen)
             pieces.append(output[np.arange(output.shape[1]) < lengths[:, None]].ravel())
@@ -113,8 +143,12 @@ def _outputs(model: Layer, columns: list[Rows], size: int) -> tuple[pa.ListArray
         else:
             pieces.append(output.ravel())
             sizes.append(np.full(len(output), output[0].size))
-    found = _lists(np.concatenate(pieces), np.concatenate(sizes))
+    found = predictions.lists(np.concatenate(pieces), np.concatenate(sizes))
     return found if order is None else found.take(np.argsort(order)), per_step
+
+
+def _specs(columns: list[Rows]) -> Specs:
+    return tuple((rows.shape, rows.values.dtype) for rows in columns)
 
 
 def _first(output: Any) -> Any:
@@ -122,49 +156,14 @@ def _first(output: Any) -> Any:
 
 
 @functools.lru_cache(KEPT_MODELS)
-def _keeps_steps(model: Layer, specs: tuple[tuple[Shape, np.dtype], ...], steps: int) -> bool:
+def _keeps_steps(model: Layer, specs: Specs, steps: int) -> bool:
     """Whether the output's second axis follows time, and does not match it by chance."""
     x = as_input([placeholder(*spec, steps) for spec in specs])
     return bool(_first(trace(model, x).result).shape[1] == steps)
 
 
-def _results(raw: pa.ListArray, task: str | None, with_probability: bool) -> pa.StructArray:
-    """What the outputs mean. Where no single number can say it, the prediction is null."""
-    prediction = probability = None
-    if task and not np.ptp(raw.value_lengths()):
-        values = raw.flatten().to_numpy().reshape(len(raw), -1)
-        width = values.shape[1]
-        if task == "classification" or (task == "auto" and width > 1):
-            if width == 1:  # one logit stands for two classes, as in Spark's LogisticRegression
-                raw, values = _rectangle(np.hstack([-values, values])), values * [0, 1]
-            prediction = np.where(np.isnan(values).any(1), np.nan, values.argmax(1))
-            probability = _softmax(values) if with_probability else None
-        elif task == "multilabel" and with_probability:
-            probability = _softmax(values[..., None] * [0, 1])[..., 1]
-        elif task != "multilabel" and width == 1:
-            prediction = values[:, 0].astype(np.float64)
-    if with_probability and probability is None:
-        raise ArgumentError("probabilityCol needs a model that classifies whole rows; see task")
-    parts = {
-        "raw": raw,
-        "prediction": pa.nulls(len(raw), pa.float64()) if prediction is None else prediction,
-        "probability": pa.nulls(len(raw), raw.type)
-        if probability is None
-        else _rectangle(probability),
-    }
-    return pa.StructArray.from_arrays(parts.values(), [*parts])
-
-
-def _softmax(logits: np.ndarray) -> np.ndarray:
-    powers = np.exp(logits - logits.max(-1, keepdims=True))
-    shares: np.ndarray = powers / powers.sum(-1, keepdims=True)
-    return shares
-
-
-def _rectangle(values: np.ndarray) -> pa.ListArray:
-    return _lists(values.ravel(), np.full(len(values), values.shape[1]))
-
-
-def _lists(values: np.ndarray, sizes: np.ndarray) -> pa.ListArray:
-    offsets = pa.array(np.concatenate([[0], sizes.cumsum()]), pa.int32())
-    return pa.ListArray.from_arrays(offsets, values.astype(np.float32, copy=False))
+@functools.lru_cache(KEPT_MODELS)
+def _ending(model: Layer, specs: Specs, steps: int, rows: int) -> Operator:
+    """What computes the model's output."""
+    x = as_input([placeholder(*spec, steps, rows) for spec in specs])
+    return last_operator(_first(trace(model, x).result))

@@ -35,6 +35,11 @@ def dealt(frame: DataFrame, workers: int) -> DataFrame:
     return frame.repartitionById(workers, (turn % workers).cast("int"))
 
 
+def detached(frame: DataFrame, workers: int) -> DataFrame:
+    """The same partitions of `numbered` rows, but as the start of a new stage."""
+    return frame.repartitionById(workers, functions.shiftright(frame[ROW_ID], ROW_BITS).cast("int"))
+
+
 class _Spill:
     """An array that grows in a nameless file. The system keeps as much in memory as fits."""
 
@@ -78,7 +83,7 @@ class Shard:
         if not self._sizes.any():
             raise no_rows()
         self.columns = [
-            Rows(self._agreed(field, seen), values, indices, counts.reshape(-1, 3))
+            Rows(self._agreed(field, seen), values, indices, counts.reshape(-1, 3), field.order)
             for field, seen, (values, indices, counts) in zip(fields, shapes, stored, strict=True)
         ]
 

@@ -6,12 +6,14 @@ from typing import Any
 
 from pyspark import ml
 from pyspark.ml.functions import array_to_vector
-from pyspark.sql import Column, DataFrame
+from pyspark.sql import Column, DataFrame, functions
 
 from lamina import randomness
 from lamina.errors import ArgumentError
 from lamina.nn.record import record_of, walk
 from lamina.spark import cluster, columns, driver, scoring, shards
+from lamina.spark.features import Selection, select
+from lamina.spark.names import Resolver
 from lamina.spark.params import StageParams, TrainingParams
 from lamina.spark.persistence import Persistent
 from lamina.spark.worker import Job, Trained
@@ -24,8 +26,13 @@ LEAST_SHARE = 16
 """Left to itself, `fit` takes no more workers than get so many rows of each batch."""
 
 
-def _features(stage: StageParams, frame: DataFrame) -> list[tuple[columns.Field, Column]]:
-    return columns.select(frame, stage.getFeaturesCol(), stage._value("inputShape"), "inputShape")
+def _features(stage: StageParams, frame: DataFrame) -> Selection:
+    name, shape, names = map(stage._value, ("featuresCol", "inputShape", "featureNames"))
+    return select(frame, name, shape, "inputShape", stage._value("model"), names)
+
+
+def _vector(array: Column) -> Column:
+    return functions.when(array.isNotNull(), array_to_vector(array))
 
 
 class Model(ml.Model, StageParams, Persistent):
@@ -43,24 +50,26 @@ class Model(ml.Model, StageParams, Persistent):
         raw, prediction, probability = names = [
             self._value(name) for name in ("rawPredictionCol", "predictionCol", "probabilityCol")
         ]
-        taken = [*dataset.columns]
-        for name in filter(None, names):
-            if name in taken:
-                raise ArgumentError(f"there is a column {name!r} already; name the output anew")
-            taken.append(name)
+        Resolver(dataset).require_new(filter(None, names))
         scores = scoring.scores(
             self._required("model"),
             dataset.sparkSession.sparkContext,
             _features(self, dataset),
-            self._value("scoringBatchSize"),
-            self._value("task"),
-            with_probability=bool(probability),
+            scoring.Options(
+                batch_size=self._value("scoringBatchSize"),
+                task=self._value("task"),
+                with_probability=bool(probability),
+                passes_invalid=self._value("handleInvalid") != "error",
+            ),
         )
         scored = dataset.withColumn(self.uid, scores)
+        scores = scored[self.uid]
+        if self._value("handleInvalid") == "skip":
+            scored = scored.where(scores["raw"].isNotNull())
         added = {
-            raw: array_to_vector(scored[self.uid]["raw"]),
-            probability: array_to_vector(scored[self.uid]["probability"]),
-            prediction: scored[self.uid]["prediction"],
+            raw: _vector(scores["raw"]),
+            probability: _vector(scores["probability"]),
+            prediction: scores["prediction"],
         }
         return scored.withColumns({name: added[name] for name in added if name}).drop(self.uid)
 
@@ -73,20 +82,19 @@ class Estimator(ml.Estimator[Model], TrainingParams, Persistent):
 
     def _fit(self, dataset: DataFrame) -> Model:
         value, features = self._value, _features(self, dataset)
-        label, *others = columns.select(
-            dataset, self.getLabelCol(), value("labelShape"), "labelShape"
-        )
-        if others:
+        label = select(dataset, self.getLabelCol(), value("labelShape"), "labelShape")
+        if len(label.fields) > 1:
             raise ArgumentError(f"the label must be one column, but {value('labelCol')!r} has more")
         if value("resume") and not value("checkpointDir"):
             raise ArgumentError("resume=True needs a checkpointDir")
-        job = self._job([field for field, _ in features], label[0])
-        parts = [column.alias(str(at)) for at, (_, column) in enumerate([*features, label])]
+        job = self._job(features.fields, label.fields[0])
+        parts = [part.alias(str(at)) for at, part in enumerate(features.columns + label.columns)]
         frame = shards.numbered(dataset.select(*parts))
         workers = self._workers(frame)
         frame = shards.dealt(frame, workers) if job.is_dealt else frame
         watcher = driver.Watcher(value("progress"), value("checkpointDir"), value("resume"))
-        return self._model(driver.train(frame, job, workers, value("maxRetries"), watcher))
+        trained = driver.train(frame, job, workers, value("maxRetries"), watcher)
+        return self._model(trained).setParams(featureNames=features.names)
 
     def _job(self, features: list[columns.Field], label: columns.Field) -> Job:
         value = self._value
