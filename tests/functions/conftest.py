@@ -81,7 +81,9 @@ def _matches_numpy(expression, rtol=1e-5, atol=2e-6):
         results = case.layer(case.inputs)
     for result, wanted in zip(results, expected, strict=True):
         if wanted.dtype.kind == "f":
-            np.testing.assert_allclose(result, wanted.astype(np.float32), rtol, atol, strict=True)
+            is_cast = "float" in case.code.co_names and result.dtype == np.float64
+            wanted = wanted if is_cast else wanted.astype(np.float32)
+            np.testing.assert_allclose(result, wanted, rtol, atol, strict=True)
         else:
             np.testing.assert_array_equal(result, wanted, strict=True)
     for name in sloped:

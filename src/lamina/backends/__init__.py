@@ -21,6 +21,7 @@ from lamina.ir import context, dtypes, passes
 from lamina.ir.folding import fold_batch_norm, pool_first
 from lamina.ir.graph import Graph
 from lamina.ir.parameter import Parameter
+from lamina.ir.precision import keep_precision
 from lamina.ir.primitives.effects import Assign
 from lamina.ir.primitives.leaves import Input, Read
 from lamina.ir.recurrence.scan import pruning
@@ -42,11 +43,12 @@ def debug() -> Iterator[None]:
 
 def prepare(graph: Graph) -> Graph:
     """A traced graph, ready to be differentiated or compiled."""
-    return passes.expand(pool_first(fold_batch_norm(graph)))
+    return keep_precision(passes.expand(pool_first(fold_batch_norm(graph))))
 
 
 def primitive_form(graph: Graph) -> tuple[Graph, bool]:
     """`graph` as back ends take it, and whether it gained a last input, the key of its noise."""
+    graph = keep_precision(graph)  # for inputs that were added after `prepare`
     graph = passes.expand(graph, completely=True, first=pruning(graph))
     if not passes.is_noisy(graph):
         return graph, False
@@ -63,8 +65,9 @@ def compile_graph(graph: Graph, backend: str, workspace: Workspace) -> Executabl
     claim = Claim(*(_parameters(graph, kind) for kind in (Read, Assign)))
 
     def interpret(*arrays: np.ndarray) -> list[np.ndarray]:
+        precise = backend == "numpy" and any(array.dtype == dtypes.DOUBLE for array in arrays)
         try:
-            return claim.run(NumpyInterpreter(graph, arrays, debugging.get()).run)
+            return claim.run(NumpyInterpreter(graph, arrays, precise, debugging.get()).run)
         except MemoryError as error:
             raise memory.exhausted(error) from None
 

@@ -18,15 +18,17 @@ from lamina.ir.recurrence.loops import Loop
 
 
 class NumpyInterpreter(ConvertBase[np.ndarray]):
-    """One run of a graph of primitives. It computes in float64 if any input is float64.
+    """One run of a graph of primitives. If `precise`, every float is computed in float64.
 
     With `debug`, the first non-finite value is an error that names its operator.
     """
 
-    def __init__(self, graph: Graph, arrays: Sequence[np.ndarray], debug: bool = False) -> None:
+    def __init__(
+        self, graph: Graph, arrays: Sequence[np.ndarray], precise: bool, debug: bool
+    ) -> None:
         self.graph = graph
         self.given = dict(zip(graph.inputs, arrays, strict=True))
-        self.precise = any(array.dtype == dtypes.DOUBLE for array in arrays)
+        self.precise = precise
         self.debug = debug
 
     def run(self) -> list[np.ndarray]:
@@ -68,9 +70,7 @@ class NumpyInterpreter(ConvertBase[np.ndarray]):
         return arrays
 
     def _step(self, body: Graph, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        interpreter = NumpyInterpreter(body, arrays, self.debug)
-        interpreter.precise = self.precise
-        return interpreter.run()
+        return NumpyInterpreter(body, arrays, self.precise, self.debug).run()
 
     def _precision(self, dtype: DType) -> DType:
         return dtypes.DOUBLE if self.precise and dtype.kind == "f" else dtype

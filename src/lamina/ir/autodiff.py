@@ -7,6 +7,8 @@ from lamina.errors import located
 from lamina.ir import context
 from lamina.ir.context import Phase
 from lamina.ir.graph import ancestry
+from lamina.ir.primitives.elementwise import cast, narrowed
+from lamina.ir.primitives.leaves import Float64Input
 from lamina.ir.primitives.movement import full
 from lamina.ir.primitives.reduction import sum_to
 from lamina.ir.tensor import Tensor
@@ -35,7 +37,7 @@ def backpropagate(
 
     def accumulate(tensor: Tensor, share: Tensor | None) -> None:
         if share is not None and tensor in varying:
-            share = sum_to(share, tensor.shape)
+            share = cast(sum_to(share, tensor.shape), tensor.dtype)
             cotangents[tensor] = cotangents[tensor] + share if tensor in cotangents else share
 
     for tensor, seed in seeds:
@@ -56,4 +58,6 @@ def backpropagate(
 
 
 def or_zeros(cotangents: Mapping[Tensor, Tensor], tensor: Tensor) -> Tensor:
-    return cotangents[tensor] if tensor in cotangents else full(tensor.shape, 0, tensor.dtype)
+    """The cotangent of `tensor`, in the type that it was traced with."""
+    found = cotangents[tensor] if tensor in cotangents else full(tensor.shape, 0, tensor.dtype)
+    return narrowed(found) if isinstance(tensor.node.operator, Float64Input) else found

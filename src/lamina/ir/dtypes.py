@@ -1,4 +1,4 @@
-"""Element types. Floats are float32; float64 appears only inside sums that would cancel."""
+"""Element types. Floats are float32, but for float64 where `precision.py` or a cast asks for it."""
 
 import functools
 from typing import Any, TypeAlias
@@ -18,7 +18,7 @@ DOUBLE = np.dtype(np.float64)
 
 
 def canonical(dtype: DTypeLike) -> DType:
-    """The type in which values of `dtype` are computed."""
+    """The type that values of `dtype` have as traced inputs, constants and parameters."""
     return _canonical(np.dtype(dtype))
 
 
@@ -27,6 +27,16 @@ def _canonical(given: DType) -> DType:
     if given.kind not in "biuf":
         raise DTypeError(f"expected floats, integers or booleans, but got dtype {given}")
     return FLOAT if given.kind == "f" else np.dtype(given.name)
+
+
+@functools.lru_cache
+def _carried(given: DType) -> DType:
+    return DOUBLE if given.kind == "f" and given.itemsize > FLOAT.itemsize else _canonical(given)
+
+
+def carried(dtype: DTypeLike) -> DType:
+    """The type in which kernels hold values of `dtype`. Unlike `canonical`, it may be float64."""
+    return _carried(np.dtype(dtype))
 
 
 def numeric_array(value: Any) -> np.ndarray:
@@ -52,10 +62,10 @@ def numeric_array(value: Any) -> np.ndarray:
 
 
 def canonical_array(value: Any) -> np.ndarray:
-    """`value` as kernels read it: contiguous, and of its canonical type."""
+    """`value` as kernels read it: contiguous, and of its `carried` type."""
     array = numeric_array(value)
     try:
-        return np.asarray(array, canonical(array.dtype), order="C")
+        return np.asarray(array, _carried(array.dtype), order="C")
     except MemoryError as error:  # a view may stand for far more than it holds
         raise memory.exhausted(error) from None
 

@@ -11,7 +11,7 @@ from lamina.errors import ArgumentError
 from lamina.ir.composites.basic import Pointwise
 from lamina.ir.composites.spatial import Channelwise
 from lamina.ir.options import real
-from lamina.ir.primitives.elementwise import apply, as_float, where
+from lamina.ir.primitives.elementwise import Domain, apply, as_float, promote, where
 from lamina.ir.tensor import Tensor
 
 
@@ -19,9 +19,20 @@ def _clip(x: Tensor, low: float, high: float) -> Tensor:
     return apply("minimum", apply("maximum", x, low), high)
 
 
+@dataclass(frozen=True)
+class _Leaky(Pointwise):
+    """The floats `x` above zero, and `slope * x` elsewhere."""
+
+    def expand(self, x: Tensor, slope: Tensor) -> Tensor:
+        return where(x > 0, x, x * slope)
+
+    def gradient(self, cotangent: Tensor, y: Tensor, x: Tensor, slope: Tensor) -> list[Tensor]:
+        return [where(x > 0, cotangent, cotangent * slope), where(x > 0, 0, cotangent) * x]
+
+
 def _leaky(x: Tensor, slope: Tensor | float) -> Tensor:
-    x = as_float(x)
-    return where(x > 0, x, x * slope)
+    y: Tensor = _Leaky()(*promote([x, slope], Domain.REAL))
+    return y
 
 
 @dataclass(frozen=True)

@@ -92,7 +92,7 @@ class LogSoftMax(_AlongAxis):
         shifted = _below_maximum(x, self.axis)
         # The maximum's own power is 1, beside which float32 would lose a confident row's others.
         others = cast(apply("exp", shifted), dtypes.DOUBLE).sum(self.axis, keepdims=True) - 1
-        return shifted - apply("log1p", cast(others, dtypes.FLOAT))
+        return shifted - apply("log1p", cast(others, shifted.dtype))
 
     def gradient(self, cotangent: Tensor, y: Tensor, x: Tensor) -> list[Tensor]:
         return [cotangent - apply("exp", y) * cotangent.sum(self.axis, keepdims=True)]

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 from lamina.errors import LoneSampleError, ShapeError
 from lamina.ir import composite, context, dtypes
 from lamina.ir.composite import Composite
-from lamina.ir.composites.basic import StopGradient
 from lamina.ir.composites.spatial import Channelwise, Spatial
 from lamina.ir.options import real, whole
-from lamina.ir.primitives.elementwise import apply, as_float, cast
+from lamina.ir.primitives.elementwise import apply, as_float, cast, narrowed
 from lamina.ir.primitives.leaves import Read
 from lamina.ir.primitives.movement import Concatenate, Slice, along, broadcast, full
 from lamina.ir.tensor import Tensor
@@ -40,11 +39,27 @@ def _mean(x: Tensor, axes: tuple[int, ...], grouping: Grouping) -> Tensor:
 
 
 def moments(x: Tensor, axes: tuple[int, ...], grouping: Grouping = APART) -> tuple[Tensor, Tensor]:
-    """The mean and the biased variance, from one pass: in float64 the squares do not cancel."""
+    """The mean, in the type of the floats `x`, and the biased variance in float32."""
     wide = cast(x, dtypes.DOUBLE)
     mean = _mean(wide, axes, grouping)
+    if x.dtype == dtypes.DOUBLE:
+        return mean, narrowed(_mean((x - mean) ** 2, axes, grouping))
+    # One pass will do, since the squares of float32 values do not cancel in float64.
     variance = apply("relu", _mean(wide * wide, axes, grouping) - mean * mean)
-    return cast(mean, dtypes.FLOAT), cast(variance, dtypes.FLOAT)
+    return narrowed(mean), narrowed(variance)
+
+
+@dataclass(frozen=True)
+class Moments(Composite):
+    """`moments` as float32 statistics, through which no gradient passes."""
+
+    axes: tuple[int, ...]
+
+    def expand(self, x: Tensor) -> list[Tensor]:
+        return [narrowed(moment) for moment in moments(x, self.axes)]
+
+    def gradient(self, cotangents: list[Tensor], results: list[Tensor], x: Tensor) -> list[None]:
+        return [None]
 
 
 def affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -63,7 +78,7 @@ class Standardize(Composite):
     def _standardized(self, x: Tensor) -> tuple[Tensor, Tensor]:
         mean, variance = moments(x, self.axes, self.grouping)
         scale = 1 / apply("sqrt", variance + self.eps)
-        return (x - mean) * scale, scale
+        return narrowed(x - mean) * scale, scale
 
     def expand(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
         return affine(self._standardized(x)[0], weight, bias)
@@ -116,7 +131,7 @@ class SpatialBatchNormalization(Channelwise):
         mean, variance = self.spread(running_mean, x), self.spread(running_var, x)
         weight, bias = self.spread(weight, x), self.spread(bias, x)
         if not context.is_training(self.training):
-            return affine((x - mean) * self.scale(variance, weight), None, bias)
+            return affine(narrowed(x - mean) * self.scale(variance, weight), None, bias)
         if x.ndim < self.dimensions + 2:
             raise ShapeError(f"batch statistics need a batch axis, which shape {x.shape} lacks")
         axes = tuple(index for index in range(x.ndim) if index != axis)
@@ -126,7 +141,7 @@ class SpatialBatchNormalization(Channelwise):
                 f"batch statistics need more than one value per channel, but got shape {x.shape}; "
                 "use a larger batch"
             )
-        batch_mean, batch_variance = moments(StopGradient()(x), axes)
+        batch_mean, batch_variance = Moments(axes)(x)
         self._advance(running_mean, batch_mean)
         self._advance(running_var, batch_variance * (count / (count - 1)))
         y: Tensor = Standardize(axes, self.eps)(x, weight, bias)

@@ -2,6 +2,7 @@
 
 from lamina.ir.functions import (
     arithmetic,
+    casts,
     einsum,
     logic,
     patterns,
@@ -15,6 +16,7 @@ from lamina.ir.functions import (
 
 __all__ = [
     "arithmetic",
+    "casts",
     "einsum",
     "logic",
     "patterns",

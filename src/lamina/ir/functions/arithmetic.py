@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from lamina.errors import ArgumentError
+from lamina.errors import ArgumentError, RangeError
 from lamina.ir import dtypes
+from lamina.ir.composites.checks import Checked
 from lamina.ir.functions.calls import traces
 from lamina.ir.functions.logic import isnan, signbit
 from lamina.ir.options import integer
@@ -20,12 +21,12 @@ from lamina.ir.primitives.elementwise import (
     promote,
     where,
 )
-from lamina.ir.primitives.leaves import as_tensor
 from lamina.ir.primitives.movement import full
 from lamina.ir.tensor import Tensor
 
 LONGEST_PRODUCT = 8
 """The highest power of a float that is multiplied out, which is faster and more exact."""
+_NO_INVERSE = "integers have no negative powers; convert with astype first"
 
 for _name, _function in FUNCTIONS.items():
     if isinstance(_function.meaning, np.ufunc):
@@ -58,12 +59,6 @@ def negated_where(condition: Tensor, x: Tensor) -> Tensor:
     return where(condition, -x, x)
 
 
-@traces(np.astype)
-def astype(x: Any, dtype: Any, *, copy: bool = True) -> Tensor:
-    """`copy` makes no difference, because tensors never change."""
-    return cast(as_tensor(x), dtypes.canonical(dtype))
-
-
 @traces(np.sign)
 def sign(x: Tensor) -> Tensor:
     return where(isnan(x), x, cast(x > 0, x.dtype) - cast(x < 0, x.dtype))
@@ -83,7 +78,10 @@ def heaviside(x: Any, at_zero: Any) -> Tensor:
 @traces(np.fmod)
 def fmod(a: Any, b: Any) -> Tensor:
     a, b = promote([a, b], Domain.NUMBER)
-    return negated_where(a < 0, negated_where(a < 0, a) % abs(b))
+    if a.dtype.kind == "f":
+        return negated_where(signbit(a), negated_where(signbit(a), a) % abs(b))
+    rest = a % b
+    return where((rest != 0) & ((a < 0) != (b < 0)), rest - b, rest)
 
 
 @traces(np.power)
@@ -91,10 +89,14 @@ def power(base: Any, exponent: Any) -> Tensor:
     if isinstance(exponent, np.number):
         exponent = exponent.item()
     if not (isinstance(base, Tensor) and isinstance(exponent, int | float)):
+        base, exponent = promote([base, exponent], Domain.NUMBER)
+        if exponent.dtype.kind == "i":
+            message = f"the exponent {{value}} at {{position}} is negative: {_NO_INVERSE}"
+            exponent = Checked(RangeError, message)(exponent, exponent < 0)
         return apply("power", base, exponent)
     if base.dtype.kind != "f" and isinstance(exponent, int):
         if exponent < 0:
-            raise ArgumentError("integers have no negative powers; convert with astype first")
+            raise ArgumentError(_NO_INVERSE)
         return _multiplied_out(promote([base], Domain.NUMBER)[0], exponent)
     if abs(exponent) == 0.5:
         root = apply("sqrt", base)

@@ -83,5 +83,5 @@ def nan_to_num(
         return x
     largest = float(np.finfo(x.dtype).max)
     result = where(isnan(x), nan, x)
-    result = where(x == math.inf, largest if posinf is None else posinf, result)
-    return where(x == -math.inf, -largest if neginf is None else neginf, result)
+    result = where(x > largest, largest if posinf is None else posinf, result)
+    return where(x < -largest, -largest if neginf is None else neginf, result)

@@ -6,8 +6,8 @@ import numpy as np
 
 from lamina.errors import ArgumentError, ShapeError
 from lamina.ir import dtypes
-from lamina.ir.functions.arithmetic import astype
 from lamina.ir.functions.calls import traces
+from lamina.ir.functions.casts import astype
 from lamina.ir.functions.reductions import total
 from lamina.ir.functions.shapes import (
     Axes,
@@ -34,7 +34,7 @@ from lamina.ir.tensor import Shape, Tensor
 
 @traces(np.full_like)
 def full_like(x: Tensor, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Tensor:
-    dtype = x.dtype if dtype is None else dtypes.canonical(dtype)
+    dtype = x.dtype if dtype is None else dtypes.carried(dtype)
     traced = isinstance(fill_value, Tensor)
     value = astype(fill_value, dtype) if traced else constant(fill_value, dtype)
     return broadcast_to(value, x.shape if shape is None else shape)

@@ -7,8 +7,8 @@ import numpy as np
 
 from lamina.ir import dtypes
 from lamina.ir.composite import Composite
-from lamina.ir.functions.arithmetic import astype
 from lamina.ir.functions.calls import traces
+from lamina.ir.functions.casts import astype
 from lamina.ir.functions.logic import isnan, truth
 from lamina.ir.functions.shapes import Axes, concatenate, cut, normalize_axes, with_axis
 from lamina.ir.primitives.elementwise import apply, cast, where

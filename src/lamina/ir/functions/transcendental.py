@@ -16,7 +16,6 @@ LN2 = math.log(2)
 FAR = 2.0**30
 """From here on, arcsinh and arccosh grow as the logarithm does."""
 
-traces(np.log10)(lambda x: apply("log", x) / math.log(10))
 traces(np.tan)(lambda x: apply("sin", x) / apply("cos", x))
 traces(np.sinh)(lambda x: (apply("expm1", x) - apply("expm1", -as_float(x))) * 0.5)
 traces(np.cosh)(lambda x: (apply("exp", x) + apply("exp", -as_float(x))) * 0.5)
@@ -24,26 +23,25 @@ traces(np.arctanh)(lambda x: (apply("log1p", x) - apply("log1p", -as_float(x))) 
 traces(np.hypot)(lambda a, b: Hypot()(*promote([a, b], Domain.REAL)))
 
 
-def _nearest_power_of_two(exponent: Tensor) -> tuple[Tensor, Tensor]:
-    """A whole `n` near `exponent`, and exactly `2**n`. It keeps exp2 and log2 exact there."""
-    n = apply("rint", clip(exponent, -126, 126))
-    rest, power = abs(n), as_float(1)
-    for bit in (64, 32, 16, 8, 4, 2, 1):
-        power = power * where(rest >= bit, 2.0**bit, 1)
-        rest = where(rest >= bit, rest - bit, rest)
-    return n, where(n < 0, 1 / power, power)
+def _logarithm(x: Tensor, base: float) -> Tensor:
+    """Measured from the nearest power of `base`, at which it is therefore exact."""
+    x, scale = as_float(x), 1 / math.log(base)
+    most = math.floor(math.log(np.finfo(x.dtype).max) * scale) - 2
+    whole = apply("rint", clip(apply("log", x) * scale, -most, most))
+    return whole + apply("log", x / apply("power", base, whole)) * scale
 
 
-@traces(np.exp2)
-def exp2(x: Tensor) -> Tensor:
-    n, power = _nearest_power_of_two(as_float(x))
-    return power * apply("exp", (x - n) * LN2)
+traces(np.log2)(lambda x: _logarithm(x, 2.0))
+traces(np.log10)(lambda x: _logarithm(x, 10.0))
+traces(np.exp2)(lambda x: apply("power", 2.0, x))
 
 
-@traces(np.log2)
-def log2(x: Tensor) -> Tensor:
-    n, power = _nearest_power_of_two(apply("log", x) / LN2)
-    return n + apply("log", x / power) / LN2
+def _cube_root(x: Tensor) -> Tensor:
+    """A third is not exact as a float, so one step of Newton's method follows the power."""
+    root = x ** (1 / 3)
+    square = root * root
+    step = (root - x / square) / 3
+    return where((x > 0) & (x < math.inf), root - step, root)
 
 
 @traces(np.arctan2)
@@ -95,4 +93,4 @@ def _cosh_excess(x: Tensor) -> Tensor:
 
 traces(np.arcsinh)(lambda x: _odd(lambda size: _inverse_hyperbolic(_sinh_excess, size), x))
 traces(np.arccosh)(lambda x: _inverse_hyperbolic(_cosh_excess, x))
-traces(np.cbrt)(lambda x: _odd(lambda size: size ** (1 / 3), x))
+traces(np.cbrt)(lambda x: _odd(_cube_root, x))

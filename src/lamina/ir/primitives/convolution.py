@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from lamina.errors import ShapeError
-from lamina.ir.graph import Primitive
+from lamina.ir.primitives.elementwise import SinglePrecision
 from lamina.ir.primitives.windows import Windows, padded, slid_shape, spread, taps
 from lamina.ir.tensor import Spec, Tensor
 
 
 @dataclass(frozen=True)
-class _Filtering(Primitive):
+class _Filtering(SinglePrecision):
     windows: Windows
     groups: int
 

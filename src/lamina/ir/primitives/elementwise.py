@@ -14,7 +14,7 @@ from lamina.errors import DTypeError, ShapeError
 from lamina.ir import dtypes
 from lamina.ir.dtypes import DType
 from lamina.ir.graph import Primitive
-from lamina.ir.primitives.leaves import as_tensor, constant, float_constant
+from lamina.ir.primitives.leaves import Constant, as_tensor, constant, float_constant
 from lamina.ir.tensor import Shape, Spec, Tensor
 
 
@@ -24,6 +24,7 @@ class Domain(Enum):
     NUMBER = auto()  # integers or floats; booleans count as integers
     ORDERED = auto()  # any type
     REAL = auto()  # floats; other types are converted
+    SINGLE = auto()  # float32; all other types are converted
     BITS = auto()  # integers or booleans
     COMPARISON = auto()  # any type in, booleans out
 
@@ -38,6 +39,14 @@ class Function(NamedTuple):
 def _extremum_gradient(g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> list[Tensor]:
     share = where(a == b, g / 2, g)
     return [where(a == y, share, 0), where(b == y, share, 0)]
+
+
+def _power(base: np.ndarray, exponent: np.ndarray) -> Any:
+    """A negative power of an integer is rounded towards zero, as in PyTorch and ONNX."""
+    if base.dtype.kind != "i":
+        return np.power(base, exponent)
+    whole = np.power(base, np.where(exponent < 0, exponent & 1, exponent))
+    return np.where((exponent < 0) & (abs(base) != 1), 0, whole)
 
 
 def _power_gradient(g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> list[Tensor]:
@@ -65,7 +74,7 @@ FUNCTIONS = {
     "divide": Function(np.divide, Domain.REAL, lambda g, y, a, b: [g / b, -(g / b) * y]),
     "floor_divide": Function(np.floor_divide, Domain.NUMBER),
     "remainder": Function(np.remainder, Domain.NUMBER, lambda g, y, a, b: [g, -g * (a // b)]),
-    "power": Function(np.power, Domain.REAL, _power_gradient),
+    "power": Function(_power, Domain.NUMBER, _power_gradient),
     "maximum": Function(np.maximum, Domain.ORDERED, _extremum_gradient),
     "minimum": Function(np.minimum, Domain.ORDERED, _extremum_gradient),
     "negative": Function(np.negative, Domain.NUMBER, lambda g, y, x: [-g]),
@@ -88,7 +97,7 @@ FUNCTIONS = {
     ),
     "erf": Function(
         np.vectorize(math.erf, otypes=[float]),
-        Domain.REAL,
+        Domain.SINGLE,
         lambda g, y, x: [g * (2 / math.sqrt(math.pi)) * apply("exp", -x * x)],
     ),
     "floor": Function(np.floor, Domain.REAL),
@@ -133,7 +142,10 @@ class Elementwise(Primitive):
 
 @dataclass(frozen=True)
 class Cast(Primitive):
+    """Converts to `dtype`. An `implicit` cast is a promotion, which need not round to float32."""
+
     dtype: DType
+    implicit: bool = False
 
     def infer(self, x: Tensor) -> Spec:
         return Spec(x.shape, self.dtype)
@@ -161,8 +173,29 @@ def cast(x: Tensor, dtype: DType) -> Tensor:
     return x if x.dtype == dtype else Cast(dtype)(x)
 
 
+def narrowed(x: Tensor) -> Tensor:
+    """`x`, as float32 if it is float64."""
+    return cast(x, dtypes.FLOAT) if x.dtype == dtypes.DOUBLE else x
+
+
+class SinglePrecision(Primitive):
+    """An operator that is too dear to run in float64, and so narrows what it is called on."""
+
+    def __call__(self, *arguments: Any) -> Any:
+        return super().__call__(*[narrowed(as_tensor(x)) for x in arguments])
+
+
+def _promoted(x: Tensor, dtype: DType) -> Tensor:
+    if x.dtype == dtype:
+        return x
+    if dtype == dtypes.DOUBLE and isinstance(x.node.operator, Constant):
+        return constant(x.node.operator.evaluate(), dtype)
+    result: Tensor = Cast(dtype, implicit=dtype.kind == "f" != x.dtype.kind)(x)
+    return result
+
+
 def promote(operands: Sequence[Any], domain: Domain = Domain.ORDERED) -> list[Tensor]:
-    """Tensors of one type, by NumPy's rules, except that integers never widen a float."""
+    """Tensors of one type, by NumPy's rules, except that only a float64 tensor gives float64."""
     kinds = {x.dtype if type(x) is Tensor else type(x) for x in operands}
     if (
         domain is not Domain.BITS and dtypes.FLOAT in kinds and kinds <= {dtypes.FLOAT, int, float}
@@ -171,14 +204,16 @@ def promote(operands: Sequence[Any], domain: Domain = Domain.ORDERED) -> list[Te
     values = [x if type(x) in (bool, int, float) else as_tensor(x) for x in operands]
     types = [x.dtype if isinstance(x, Tensor) else x for x in values]
     dtype = np.result_type(*types)
-    if dtype.kind == "f" or domain is Domain.REAL:
+    if domain is Domain.SINGLE:
+        dtype = dtypes.FLOAT
+    elif dtype.kind == "f" or domain is Domain.REAL:
         wide = any(isinstance(x, Tensor) and x.dtype == dtypes.DOUBLE for x in values)
         dtype = dtypes.DOUBLE if wide else dtypes.FLOAT
     if domain is Domain.BITS and dtype.kind == "f":
         raise DTypeError("bitwise operators take integers or booleans, not floats")
     if domain is Domain.NUMBER and dtype == dtypes.BOOL:
         dtype = dtypes.INT
-    return [cast(x, dtype) if isinstance(x, Tensor) else constant(x, dtype) for x in values]
+    return [_promoted(x, dtype) if isinstance(x, Tensor) else constant(x, dtype) for x in values]
 
 
 known: ContextVar[dict[Hashable, tuple[Tensor, object]] | None] = ContextVar("known", default=None)

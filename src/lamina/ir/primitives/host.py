@@ -33,8 +33,8 @@ class GeneralModule(HostCall):
         # One is a safe divisor and logarithm; zero is a safe index.
         sample = tables.map_leaves(lambda t: np.full(t.shape, t.dtype.kind == "f", t.dtype), x)
         with np.errstate(all="ignore"):
-            result = tables.map_leaves(dtypes.canonical_array, self.forward(sample))
-        return tables.map_leaves(lambda array: Spec(array.shape, array.dtype), result)
+            result = tables.map_leaves(dtypes.numeric_array, self.forward(sample))
+        return tables.map_leaves(lambda y: Spec(y.shape, dtypes.canonical(y.dtype)), result)
 
     def evaluate(self, x: Activity) -> Activity:
         return self.forward(tables.map_leaves(np.array, x))

@@ -17,7 +17,10 @@ from lamina.ir.tensor import Shape, Spec, Tensor
 
 @dataclass(frozen=True)
 class Input(Primitive):
-    """A value that the caller supplies: `Input(shape)()`. Applied to an activity, it is that."""
+    """A value that the caller supplies: `Input(shape)()`. Applied to an activity, it is that.
+
+    One of float64 traces as float32, and `precision.py` restores its digits where they matter.
+    """
 
     shape: Shape = ()
     dtype: DTypeLike = field(default=dtypes.FLOAT)
@@ -30,6 +33,14 @@ class Input(Primitive):
 
     def __str__(self) -> str:
         return self.name
+
+
+@dataclass(frozen=True)
+class Float64Input(Input):
+    """What an `Input` of float64 becomes once the graph narrows it itself."""
+
+    def infer(self) -> Spec:
+        return Spec(self.shape, dtypes.DOUBLE)
 
 
 @dataclass(frozen=True)

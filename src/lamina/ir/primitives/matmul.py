@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 
 from lamina.errors import ShapeError
-from lamina.ir.graph import Primitive
-from lamina.ir.primitives.elementwise import broadcast_shapes
+from lamina.ir.primitives.elementwise import SinglePrecision, broadcast_shapes
 from lamina.ir.primitives.movement import reshape, transpose
 from lamina.ir.tensor import Spec, Tensor
 
 
 @dataclass(frozen=True)
-class MatMul(Primitive):
+class MatMul(SinglePrecision):
     """`[..., rows, depth] @ [..., depth, columns]` on floats. Leading axes broadcast."""
 
     def infer(self, a: Tensor, b: Tensor) -> Spec:

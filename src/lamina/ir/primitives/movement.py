@@ -11,7 +11,7 @@ import numpy as np
 from lamina.errors import ShapeError
 from lamina.ir.dtypes import DType
 from lamina.ir.graph import Primitive
-from lamina.ir.primitives.elementwise import broadcast_shapes
+from lamina.ir.primitives.elementwise import broadcast_shapes, promote
 from lamina.ir.primitives.leaves import constant
 from lamina.ir.tensor import Shape, Spec, Tensor
 
@@ -111,6 +111,9 @@ class Pad(Primitive):
 @dataclass(frozen=True)
 class Concatenate(Primitive):
     axis: int
+
+    def __call__(self, *parts: Any) -> Any:
+        return super().__call__(*promote(parts))
 
     def infer(self, *parts: Tensor) -> Spec:
         first = parts[0]

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from lamina.ir.graph import Primitive
+from lamina.ir.primitives.elementwise import SinglePrecision
 from lamina.ir.primitives.windows import Windows, padded, slid_shape, spread, taps
 from lamina.ir.tensor import Spec, Tensor
 
 
 @dataclass(frozen=True)
-class MaxPool(Primitive):
+class MaxPool(SinglePrecision):
     """Each window's maximum, and the number of the first tap that holds it. NaN is largest."""
 
     windows: Windows
@@ -34,7 +34,7 @@ class MaxPool(Primitive):
 
 
 @dataclass(frozen=True)
-class SumPool(Primitive):
+class SumPool(SinglePrecision):
     windows: Windows
 
     def infer(self, x: Tensor) -> Spec:
@@ -48,7 +48,7 @@ class SumPool(Primitive):
 
 
 @dataclass(frozen=True)
-class Unpool(Primitive):
+class Unpool(SinglePrecision):
     """Adds each value to the cells of its window: to all, or only to the `chosen` tap's."""
 
     windows: Windows

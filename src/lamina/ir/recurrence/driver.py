@@ -14,6 +14,7 @@ from lamina.ir.composites.noise import Noise, fresh_keys
 from lamina.ir.composites.sequences import checked_lengths, real_steps, widened
 from lamina.ir.context import Mode
 from lamina.ir.graph import Node, ancestry, next_serial
+from lamina.ir.precision import keep_precision
 from lamina.ir.primitives.effects import Assign
 from lamina.ir.primitives.elementwise import as_float, cast, where
 from lamina.ir.primitives.leaves import RandomKey, Read, as_tensor
@@ -190,7 +191,7 @@ class _Step:
     """
 
     def __init__(self, traced: Body, batch: int) -> None:
-        graph = passes.expand(traced.graph)
+        graph = keep_precision(passes.expand(traced.graph))
         self.is_noisy = passes.is_noisy(graph)
         keys = arguments_like([Spec((batch,), dtypes.INT)] * self.is_noisy)
 

@@ -1,0 +1,99 @@
+"""Where NumPy's result is exact, so is ours."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import lamina as lm
+from lamina import nn
+
+FLOATS = [np.float32, np.float64]
+
+
+def assert_equals_numpy(function, *operands):
+    """Results and the signs of zeros agree, in the operands' own types."""
+    types = [x.dtype for x in operands]
+    layer = nn.Identity().map(lambda given: function(*map(np.astype, given, types)))
+    with np.errstate(all="ignore"):
+        found, expected = layer(list(operands)), function(*operands)
+    np.testing.assert_array_equal(found, expected, strict=True)
+    np.testing.assert_array_equal(np.signbit(found[found == 0]), np.signbit(expected[found == 0]))
+
+
+def pairs(values, dtype):
+    return np.array([*itertools.product(values, values)], dtype).T.copy()
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_powers_that_fit_are_exact(dtype):
+    limit = 2 ** (np.finfo(dtype).nmant + 1)
+    cases = [(b, e, b**e) for b in range(-300, 300) for e in range(64) if abs(b**e) < limit]
+    cases += [(2.0, e, 2.0**e) for e in range(np.finfo(dtype).minexp, np.finfo(dtype).maxexp)]
+    cases += [(b**4, e / 4, b**e) for b in range(1, 64) for e in range(12) if b**e < limit]
+    base, exponent, expected = np.array(cases, dtype).T
+    layer = nn.Identity().map(lambda given: given[0].astype(dtype) ** given[1])
+    np.testing.assert_array_equal(layer([base, exponent]), expected, strict=True)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_other_powers_are_within_a_unit_of_the_last_place(dtype):
+    random = np.random.default_rng(0)
+    base = np.exp(random.normal(size=4000) * np.logspace(-5, 1, 4000)).astype(dtype)
+    exponent = (random.uniform(-80, 80, 4000) / np.log(base.astype(float) + 1e-12)).astype(dtype)
+    layer = nn.Identity().map(lambda given: given[0].astype(dtype) ** given[1])
+    keep = base != 1
+    found, expected = layer([base[keep], exponent[keep]]), base[keep] ** exponent[keep]
+    np.testing.assert_array_max_ulp(found, expected, 1 if dtype is np.float32 else 4)
+    special = [0.0, -0.0, 1, -1, 4, -4, 0.25, 2.0**100, -(2.0**100), np.inf, -np.inf, np.nan]
+    base, exponent = pairs(special, dtype)
+    keep = (exponent != 0.25) | (base != 4)
+    assert_equals_numpy(np.power, base[keep & (base != 0.25)], exponent[keep & (base != 0.25)])
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.int32, np.int8, np.uint8, np.uint64])
+def test_powers_of_integers_are_integers(dtype):
+    base, exponent = pairs([0, 1, 2, 3, 7, 15, 19, 21, 31, 62, 63, 64, 127], dtype)
+    assert_equals_numpy(np.power, base, exponent)
+    assert_equals_numpy(lambda b, k: (-b) ** k + 2**k, base, exponent)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "numpy"])
+def test_a_negative_power_of_an_integer_is_an_error(backend):
+    with pytest.raises(lm.LaminaError, match=r"exponent -3 at \[1\] is negative"):
+        nn.Identity().map(lambda k: 2**k)(np.array([1, -3]), backend=backend)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_logarithms_and_roots_of_powers_are_exact(dtype):
+    def computed(function, x):
+        return nn.Identity().map(lambda x: function(x.astype(dtype)))(np.array(x, dtype))
+
+    tens, twos, cubes = np.arange(-36, 39), np.arange(-126, 128), np.arange(-255, 256)
+    np.testing.assert_array_equal(computed(np.log10, [float(f"1e{n}") for n in tens]), tens)
+    np.testing.assert_array_equal(computed(np.log2, 2.0**twos), twos)
+    np.testing.assert_array_equal(computed(np.exp2, twos), 2.0**twos)
+    np.testing.assert_array_equal(computed(np.cbrt, cubes**3), cubes)
+    np.testing.assert_array_equal(computed(np.cbrt, cubes**3 / 2**30), cubes / 2**10)
+
+
+def test_the_digits_of_large_integers_are_counted():
+    n = np.array([10**k + offset for k in range(1, 14) for offset in (-1, 0, 1)])
+    digits = nn.Identity().map(lambda n: np.floor(np.log10(n)).astype(int) + 1)(n)
+    assert digits.tolist() == [len(str(each)) for each in n]
+    powers = nn.Identity().map(lambda k: (10.0**k).astype(int))(np.arange(19))
+    assert powers.tolist() == [10**k for k in range(19)]
+
+
+@pytest.mark.parametrize("function", [np.divide, np.floor_divide, np.remainder, np.fmod])
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_divisions_of_floats(function, dtype):
+    sizes = [0.0, 0.1, 0.3, 1, 1.6, 3, 7, 41, 49, 60, 3e7, 1.7e9, 1e15, np.inf]
+    assert_equals_numpy(function, *pairs([*sizes, *(-x for x in sizes), np.nan], dtype))
+
+
+@pytest.mark.parametrize("function", [np.floor_divide, np.remainder, np.fmod])
+@pytest.mark.parametrize("dtype", [np.int8, np.int64])
+def test_divisions_of_integers(function, dtype):
+    limits = np.iinfo(dtype)
+    assert_equals_numpy(function, *pairs([0, 1, -1, 7, -7, 60, limits.min, limits.max], dtype))

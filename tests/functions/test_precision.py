@@ -1,0 +1,189 @@
+"""Float64 inputs and large integers keep their digits through arithmetic, as in NumPy."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import lamina as lm
+from lamina import backends, nn
+from lamina.ir.primitives.elementwise import Elementwise
+
+EPOCH = 1_700_000_000
+STEPS = np.random.default_rng(0).integers(1, 40, (3, 19)).cumsum(1)
+TIMES = {
+    "float64": EPOCH + STEPS + 0.25,
+    "int64": EPOCH + STEPS,
+    "int32": (EPOCH + STEPS).astype(np.int32),
+}
+EXPRESSIONS = [
+    "t - 1.7e9",
+    "(t + -1.7e9) / 7",
+    "t - np.linspace(1.7e9, 1.7e9 + 1, 19)",
+    "t - np.float64(1700000000.1)",
+    "t - t.mean()",
+    "(t - t.mean(1, keepdims=True)) / t.std(1, keepdims=True)",
+    "(t - t.min()) / (t.max() - t.min() + 0.5)",
+    "t.var(0)",
+    "np.diff(t * 1.0)",
+    "np.diff(t, prepend=1.7e9)",
+    "np.diff(np.log(t)) * 1e8",
+    "t % 86400.0",
+    "t // 60.0 % 60",
+    "np.fmod(-t, 60.0)",
+    "np.floor(t / 60) - 28333333",
+    "np.sin(2 * np.pi * t / 3600) + np.cos(t * 0.1)",
+    "t > 1700000100.5",
+    "t == t[:, 3:4] * 1.0",
+    "np.argmax(t / 2, 1)",
+    "(t / 1).astype(np.int64)",
+    "np.clip(t, 1700000050.0, 1700000200.0) - 1.7e9",
+    "np.where(t % 2 < 1, t, 1700000000.5) - 1.7e9",
+    "np.concatenate([t.T[::-1], t.T * 1.0])[[0, 5, 20]] - 1.7e9",
+    "np.pad(t * 1.0, 1, constant_values=1700000001) - 1.7e9",
+    "np.cumsum(t / 1, 1) % 1000",
+    "np.average(t, 1, np.linspace(0.1, 1, 19)) - 1.7e9",
+    "(t * 1e40) / 1e45",
+    "t.astype(np.float32) - np.float32(1.7e9)",
+]
+
+
+def mapped(function):
+    return nn.Identity().map(function)
+
+
+def float64_work(model, x):
+    graph, _ = backends.primitive_form(backends.prepare(lm.trace(model, x)))
+    nodes = [node for node in graph.nodes if any(y.dtype == np.float64 for y in node.outputs)]
+    return [node.operator.function for node in nodes if isinstance(node.operator, Elementwise)]
+
+
+@pytest.mark.parametrize("kind", TIMES)
+def test_arithmetic_comes_before_narrowing(kind):
+    def results(t):
+        return [eval(expression, {"np": np, "t": t}) for expression in EXPRESSIONS]
+
+    found = mapped(results)(TIMES[kind])
+    for expression, y, wanted in zip(EXPRESSIONS, found, results(TIMES[kind]), strict=True):
+        assert y.dtype == (np.float32 if wanted.dtype.kind == "f" else wanted.dtype), expression
+        np.testing.assert_allclose(
+            y, wanted, 1e-6 * (y.dtype.kind == "f"), 2e-6, err_msg=expression
+        )
+
+
+def test_every_way_of_calling_keeps_the_digits():
+    model, t = mapped(lambda t: t - 1.7e9), TIMES["float64"]
+    with lm.debug():
+        debugged = model(t)
+    replayed = nn.GraphLayer(lm.trace(model, t))(t)
+    others = [model(t.tolist()), model(t.astype(">f8")), model(t.astype(np.longdouble))]
+    for y in [*(model(t) for _ in range(6)), model.predict(t), debugged, replayed, *others]:
+        np.testing.assert_array_equal(y, np.float32(STEPS + 0.25), strict=True)
+    np.testing.assert_array_equal(nn.NumpyLayer(lambda t: t - 1.7e9)(t), STEPS + 0.25)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "numpy"])
+def test_a_cast_to_float64_holds_up_to_the_result(backend):
+    def results(t):
+        wide = t.astype(np.float64)
+        return [wide % 60, wide + 0.1, wide - np.full(19, 1.7e9 + 0.1), t.mean(dtype=np.float64)]
+
+    for t in TIMES.values():
+        for y, wanted in zip(mapped(results)(t, backend=backend), results(t), strict=True):
+            np.testing.assert_allclose(y, wanted, 1e-15, strict=True)
+
+
+@pytest.mark.parametrize(
+    "name", ["exp", "expm1", "log", "log1p", "log2", "log10", "sin", "cos", "tanh", "sqrt", "cbrt"]
+)
+def test_functions_of_float64_have_its_accuracy(name):
+    function = getattr(np, name)
+    x = np.r_[np.outer([-1, 1], np.logspace(-20, 2.8, 200)).ravel(), 0, np.inf, -np.inf, np.nan]
+    with np.errstate(all="ignore"):
+        expected = function(x)
+    np.testing.assert_allclose(mapped(lambda x: function(x.astype(float)))(x), expected, 1e-13)
+
+
+MODELS = {
+    "linear": lambda: nn.Linear(5) >> nn.LayerNorm() >> nn.Softmax(),
+    "convolution": lambda: nn.Conv2d(4, 3) >> nn.BatchNorm() >> nn.MaxPool(2),
+    "recurrence": lambda: mapped(lambda x: x[:, 0]) >> nn.RNN(nn.LSTMCell(4)) >> nn.Select(0),
+    "residual": lambda: nn.Residual(nn.Linear(6)) >> nn.LayerNorm() >> nn.Residual(nn.Linear(6)),
+    "activations": lambda: (
+        nn.Concatenate(
+            *(nn.ReLU(), nn.LeakyReLU(), nn.PReLU(), nn.GELU(), nn.ELU(), nn.Hardswish()),
+            *(nn.Tanh(), nn.Sigmoid(), nn.Softplus(), nn.Softmax(), nn.LogSoftmax()),
+        )
+        >> nn.Join(1)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_network_gives_the_bits_that_float32_does(name):
+    model, random = MODELS[name](), np.random.default_rng(0)
+    x = random.normal(size=(3, 2, 6, 6))
+    cotangent = random.normal(size=model(x).shape)
+    wide = lm.forward_backward(model, x, cotangent)
+    narrow = lm.forward_backward(model, np.float32(x), np.float32(cotangent))
+    for pair in zip(*map(lm.tables.leaves, (wide, narrow)), strict=True):
+        np.testing.assert_array_equal(*pair, strict=True)
+    assert float64_work(model, x) == float64_work(model, np.float32(x))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_network_takes_what_was_cast_to_float64(name):
+    model, x = MODELS[name](), np.random.default_rng(0).normal(size=(3, 2, 6, 6))
+    cotangent = np.ones_like(model(x))
+    wide = lm.forward_backward(mapped(lambda x: x.astype(float)) >> model, x, cotangent)
+    for pair in zip(wide[:2], lm.forward_backward(model, x, cotangent), strict=False):
+        np.testing.assert_allclose(*pair, 1e-4, 1e-5)
+
+
+def test_a_mask_of_integers_leaves_float32_data_in_float32():
+    def pooled(given):
+        x, mask = given["x"], given["mask"][..., None]
+        return x - (x * mask).sum(1, keepdims=True) / mask.sum(1, keepdims=True)
+
+    given = {"x": np.ones((2, 5, 8), np.float32), "mask": np.ones((2, 5), np.int64)}
+    assert not float64_work(mapped(pooled), given)
+
+
+@pytest.mark.parametrize("kind", ["float64", "int64"])
+@pytest.mark.parametrize(
+    ("layer", "reference"),
+    [
+        (nn.LayerNorm, lambda t: F.layer_norm(t, t.shape[-1:])),
+        (nn.BatchNorm, lambda t: F.batch_norm(t, None, None, training=True)),
+        (lambda: nn.GroupNorm(1), lambda t: F.group_norm(t, 1)),
+    ],
+)
+def test_normalisation_centres_before_it_narrows(layer, reference, kind):
+    cotangent = np.random.default_rng(1).normal(size=STEPS.shape)
+    t = torch.tensor(STEPS, dtype=torch.float64, requires_grad=True)
+    expected = reference(t)
+    expected.backward(torch.tensor(cotangent))
+    y, grad_input, _ = lm.forward_backward(layer(), TIMES[kind], cotangent)
+    np.testing.assert_allclose(y, expected.detach(), atol=1e-5)
+    if kind == "float64":
+        np.testing.assert_allclose(grad_input, np.float32(t.grad), atol=1e-5, strict=True)
+
+
+class Forecast(nn.Layer):
+    def __init__(self, dtype):
+        super().__init__()
+        self.dtype = dtype
+
+    def forward(self, t):
+        t = t if self.dtype is None else t.astype(self.dtype)
+        return t + self.get_parameter("delay", (), initializer=0.0)
+
+
+@pytest.mark.parametrize("dtype", [None, np.float64])
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_a_loss_subtracts_before_it_narrows(dtype, shuffle):
+    t, model = TIMES["float64"].reshape(-1, 1), Forecast(dtype)
+    trainer = lm.Trainer(model, loss=lm.losses.mse, optimizer=lm.optim.SGD(0.25))
+    assert trainer.evaluate(t, t + 3)["loss"] == 9
+    trainer.fit(t, t + 3, epochs=6, batch_size=16, shuffle=shuffle)
+    assert model.state_dict()["delay"] == pytest.approx(3, 1e-5)
