@@ -1,7 +1,6 @@
 """The loop over epochs, and all that happens between its steps."""
 
 import itertools
-import math
 import operator
 import time
 from collections.abc import Callable
@@ -13,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from lamina import randomness, tables
-from lamina.errors import ArgumentError, LaminaError, NonFiniteError, StateError
+from lamina.errors import ArgumentError, LaminaError, StateError
 from lamina.nn.state import unbuilt_layers
+from lamina.train import stopping
 from lamina.train.checkpoints import Checkpoints
 from lamina.train.data import Batch, Epoch, Source
 from lamina.train.history import Goal, History, scalars
@@ -39,6 +39,14 @@ def evaluate(learner: Learner, epoch: Epoch) -> Results:
     return tally.results()
 
 
+def _gathered(epoch: Epoch) -> Epoch:
+    """`epoch` with batches of arrays, and not of row numbers."""
+    if not epoch.resident:
+        return epoch
+    picks = map(operator.itemgetter, epoch.batches)
+    return Epoch((tables.map_leaves(pick, epoch.resident) for pick in picks), epoch.length)
+
+
 @dataclass(kw_only=True)
 class Fitting:
     """One call of `fit`. Whenever signals are not held, `position` and the learner agree."""
@@ -57,6 +65,8 @@ class Fitting:
     checkpoints: Checkpoints | None
     log_dir: Path | None
     position: Position
+    fingerprint: int | None = None
+    """Of the training data, as `stopping.fingerprint` gives it."""
     _signals: Interruptions = field(default_factory=Interruptions, init=False)
     _tally: Tally | None = field(default=None, init=False)
 
@@ -66,6 +76,8 @@ class Fitting:
         self._saved = model.current_step
         if position.history or position.steps:
             self._say(f"resuming after step {model.current_step}")
+        if self.patience is not None:
+            stopping.resume(self.learner, position, self.goal, self.fingerprint, self._measure)
         if self.checkpoints:
             self._signals.run(self._all_epochs, self._save_on_signal)
         else:
@@ -78,20 +90,33 @@ class Fitting:
                 self._build(epoch, 1)
         while not self._is_over():
             self._epoch(len(self.position.history))
-        if self.patience is not None and self.position.best_by == self.goal.name:
+        if self.patience is not None:
             self._restore_best()
+
+    def _measure(self, number: int) -> Results:
+        """The model's results on the data by which epochs are compared."""
+        if self.goal.name.startswith("val_"):
+            return self._validate(number)
+        with closing((epoch := self.training(number, None, 0)).batches):
+            return evaluate(self.learner, _gathered(epoch))
+
+    def _validate(self, number: int) -> Results:
+        if self.validation is None:
+            return {}
+        validated = evaluate(self.learner, self.validation(number, None, 0))
+        return {f"val_{name}": value for name, value in validated.items()}
 
     def _say(self, news: str) -> None:
         if self.visible:
             print(news, flush=True)
 
     def _is_over(self) -> bool:
-        history = self.position.history
+        history, standing = self.position.history, self.position.standing
         if len(history) >= self.epochs or self.position.stopped == self.epochs:
             return True
-        if self.patience is None or not history:
+        if self.patience is None or standing is None:
             return False
-        return self.goal.since_best(history) >= max(self.patience, 1)
+        return len(history) - standing.since >= max(self.patience, 1)
 
     def _epoch(self, number: int) -> None:
         position = self.position
@@ -110,10 +135,7 @@ class Fitting:
             self._build(epoch, repeated)
             self._train(epoch, tally, progress)
             progress.end_training()
-            results = tally.results()
-            if self.validation is not None:
-                validated = evaluate(self.learner, self.validation(number, None, 0))
-                results = results | {f"val_{name}": value for name, value in validated.items()}
+            results = tally.results() | self._validate(number)
         self._signals.held = True
         progress.summarize(results)
         self._conclude(number, results)
@@ -121,10 +143,8 @@ class Fitting:
 
     def _build(self, epoch: Epoch, batches: int) -> None:
         """Use up so many batches, to give the model the weights that a checkpoint left waiting."""
-        for batch in itertools.islice(epoch.batches, batches):
+        for x, _ in itertools.islice(_gathered(epoch).batches, batches):
             if unbuilt_layers(self.learner.model):
-                rows = operator.itemgetter(batch)
-                x = tables.map_leaves(rows, epoch.resident[0]) if epoch.resident else batch[0]
                 self.learner.build(x)
 
     def _agree(self, batching: dict[str, Any]) -> None:
@@ -190,11 +210,7 @@ class Fitting:
         position.history.append(results)
         position.seed, position.steps, position.sums, position.results = None, 0, {}, {}
         self._tally = None
-        if not goal.since_best(position.history):
-            kept = self.patience is not None
-            position.best_by, position.best = (
-                (goal.name, model.state_dict()) if kept else (None, {})
-            )
+        stopping.observe(model, position, goal, keeps_best=self.patience is not None)
         if plateau := plateau_in(self.learner.updates.optimizer.lr):
             plateau.observe(goal.cost(results))
         try:
@@ -204,17 +220,10 @@ class Fitting:
             self._save()
 
     def _restore_best(self) -> None:
-        history = self.position.history
-        if min(map(self.goal.cost, history)) == math.inf:
-            raise NonFiniteError(
-                f"{self.goal.name} was not finite in any epoch, so none is the best and the model "
-                "keeps its last weights; check the data"
-            )
-        self.learner.model.load_state_dict(self.position.best)
-        if since := self.goal.since_best(history):
-            value = history[-1 - since][self.goal.name]
-            best = len(history) - since
-            self._say(f"restored the weights of epoch {best}  {self.goal.name} {value:.4g}")
+        best = stopping.restore_best(self.learner.model, self.position)
+        if best and best.epoch + 1 < len(self.position.history):
+            value = f"{self.goal.name} {self.goal.sign * best.cost:.4g}"
+            self._say(f"restored the weights of epoch {best.epoch + 1}  {value}")
 
     def _save(self) -> None:
         if self.checkpoints:

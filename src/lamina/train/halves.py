@@ -53,7 +53,6 @@ class Halves:
 
     def __init__(self, learner: Learner) -> None:
         self._learner = learner
-        self._layout: Layout | None = None
 
     def gradients(
         self, x: Activity, y: Activity, part: int = 0, onto: np.ndarray | None = None
@@ -93,15 +92,15 @@ class Halves:
         return program.executable(*arrays)
 
     def _laid_out(self) -> Layout:
-        if self._layout is None:
+        if self._learner.layout is None:
             raise StateError("the buffer has no layout until a batch was seen")
-        return self._layout
+        return self._learner.layout
 
     def _backward(self, x: Activity, y: Activity) -> graphs.Backward:
         passed = self._learner.backward(x, y, with_metrics=True)
         learned = {key: entry.parameter for key, entry in passed.learned.items()}
-        if (layout := Layout([*passed.statistics], learned)) != self._layout:
-            self._layout = layout
+        if (layout := Layout([*passed.statistics], learned)) != self._learner.layout:
+            self._learner.layout = layout
             self._learner.programs.clear()
         return passed
 

@@ -31,9 +31,20 @@ class Goal(NamedTuple):
         value = self.sign * scalars(results).get(self.name, math.nan)
         return math.inf if math.isnan(value) else value
 
-    def since_best(self, history: list[Results]) -> int:
-        """How many epochs came after the first with the best result."""
-        return len(history) - 1 - int(np.argmin([self.cost(results) for results in history]))
+
+class Standing(NamedTuple):
+    """The first epoch with the best result so far."""
+
+    goal: Goal
+    epoch: int
+    cost: float
+    since: int
+    """How many epochs there were when it was measured. Patience counts from there."""
+
+    @classmethod
+    def of(cls, goal: Goal, history: list[Results]) -> Standing:
+        cost, epoch = min((goal.cost(results), epoch) for epoch, results in enumerate(history))
+        return cls(goal, epoch, cost, epoch + 1)
 
 
 class History(list[Results]):

@@ -1,6 +1,7 @@
 """A model, its measures and its optimiser, compiled together. It works on one batch at a time."""
 
 import functools
+import weakref
 from collections.abc import Callable, Mapping
 from enum import Enum, auto
 from typing import Any
@@ -20,10 +21,10 @@ from lamina.ir.tensor import Tensor
 from lamina.nn import tracing
 from lamina.nn.gradients import Learned
 from lamina.nn.layer import Layer
-from lamina.nn.record import record_of, walk
+from lamina.nn.record import record_of
 from lamina.tables import Activity
-from lamina.train import graphs
-from lamina.train.halves import Halves
+from lamina.train import graphs, steps
+from lamina.train.halves import Halves, Layout
 from lamina.train.optim import Optimizer
 from lamina.train.policy import Policy
 from lamina.train.programs import BatchPrograms
@@ -51,11 +52,27 @@ class Learner:
         self.model, self.measures, self.policy = model, measures, policy
         self.updates = Updates(optimizer)
         self.seed = Parameter(randomness.fresh_key())
-        self.programs = BatchPrograms(model, self._record)
-        self.halves = Halves(self)
         self.first_choices: dict[str, Any] = {}
         """The `snapshots.choices` with which the run began."""
-        _share_step_counter(model)
+        self.layout: Layout | None = None
+        """Of the buffer between the `halves`, once they have seen a batch."""
+        self._connect()
+
+    def _connect(self) -> None:
+        this = weakref.proxy(self)  # with no cycle, a dropped learner frees its memory at once
+        self.programs = BatchPrograms(self.model, lambda *given: this._record(*given))
+        steps.reserve_counter(self.model)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "programs"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._connect()
+
+    @property
+    def halves(self) -> Halves:
+        return Halves(self)
 
     def run(self, purpose: Purpose, x: Activity, y: Activity) -> list[np.ndarray]:
         updates = self.updates
@@ -103,6 +120,7 @@ class Learner:
         return False
 
     def backward(self, x: Activity, y: Activity, with_metrics: bool) -> graphs.Backward:
+        steps.share_counter(self.model)
         return graphs.backward(self.model, self.measures, x, y, self.policy.trained(), with_metrics)
 
     def noise_key(self) -> Tensor:
@@ -141,13 +159,3 @@ class Learner:
             result = passed.readings() if purpose is Purpose.FIT else passed.loss
             graph = passed.graph.replacing(result, passed.graph.effects + effects)
             return graphs.keyed(graph, self.noise_key())
-
-
-def _share_step_counter(model: Layer) -> None:
-    """Make every layer of `model` count the model's steps."""
-    counter = record_of(model).step_counter()
-    for _, layer in walk(model):
-        record = record_of(layer)
-        if record.step is not counter:
-            record.step = counter
-            record.revise()

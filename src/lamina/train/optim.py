@@ -1,5 +1,6 @@
 """Optimisers: rules for one parameter, traced into the training step. The maths is PyTorch's."""
 
+import inspect
 import math
 from typing import Any
 
@@ -10,6 +11,7 @@ from lamina.ir.options import real
 from lamina.ir.primitives.elementwise import apply, as_float
 from lamina.ir.tensor import Tensor
 from lamina.tables import Activity
+from lamina.train.attributes import is_built_in, unknown_option
 from lamina.train.schedules import Rate
 
 __all__ = ["SGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Optimizer", "RMSprop"]
@@ -79,10 +81,19 @@ class Optimizer:
 class _BuiltIn(Optimizer):
     def check(self, name: str, value: Any) -> None:
         super().check(name, value)
+        if is_built_in(self) and name not in vars(self) and name not in _options(type(self)):
+            raise unknown_option(self, name, _options(type(self)))
         if name in ("eps", "momentum", "weight_decay", "lr_decay", "initial_accumulator_value"):
             real(value, name, 0)
         if name in ("alpha", "rho"):
             real(value, name, 0, 1)
+
+
+def _options(kind: type) -> list[str]:
+    """The names that the constructors of a class and of its bases take."""
+    bases = [base for base in kind.__mro__ if issubclass(base, Optimizer)]
+    taken = [each for base in bases for each in inspect.signature(base).parameters.values()]
+    return [*dict.fromkeys(each.name for each in taken if each.kind is not each.VAR_KEYWORD)]
 
 
 class SGD(_BuiltIn):

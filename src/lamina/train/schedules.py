@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,6 +13,7 @@ from lamina.ir.parameter import Parameter
 from lamina.ir.primitives.elementwise import apply, as_float, where
 from lamina.ir.primitives.leaves import as_tensor
 from lamina.ir.tensor import Tensor
+from lamina.train.attributes import AssignmentError, is_built_in, unknown_option
 from lamina.train.programs import computed
 
 __all__ = ["Cosine", "Exponential", "Plateau", "Polynomial", "Step", "WarmUp"]
@@ -43,8 +44,22 @@ class Schedule:
         return self.rate(step) if isinstance(step, Tensor) else value_at(self, step)
 
 
-@dataclass(frozen=True)
-class _Decay(Schedule):
+@dataclass(unsafe_hash=True)
+class _Fixed(Schedule):
+    """A schedule whose options are compiled into the step, and so are set only once."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_option = any(name == option.name for option in fields(self))
+        if name in vars(self) if is_option else is_built_in(self):
+            raise AssignmentError(
+                f"{name} cannot be assigned, since a {type(self).__name__} schedule is fixed; give "
+                "optimizer.lr a new one"
+            )
+        super().__setattr__(name, value)
+
+
+@dataclass(unsafe_hash=True)
+class _Decay(_Fixed):
     lr: float
     factor: float
     _: KW_ONLY
@@ -67,7 +82,7 @@ class Step(_Decay):
         return self.after(step // self.every)
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class Exponential(_Decay):
     """`lr * factor ** (step / every)`."""
 
@@ -78,8 +93,8 @@ class Exponential(_Decay):
         return self.after(step / self.every)
 
 
-@dataclass(frozen=True)
-class _Descent(Schedule):
+@dataclass(unsafe_hash=True)
+class _Descent(_Fixed):
     lr: float
     steps: int
     _: KW_ONLY
@@ -97,7 +112,7 @@ class _Descent(Schedule):
         return self.end + (self.lr - self.end) * self.height(ahead)
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class Polynomial(_Descent):
     """From `lr` to `end` in `steps`, as `(1 - step / steps) ** power`. It stays at `end`."""
 
@@ -119,8 +134,8 @@ class Cosine(_Descent):
         return apply("sin", ahead * (math.pi / 2)) ** 2
 
 
-@dataclass(frozen=True)
-class WarmUp(Schedule):
+@dataclass(unsafe_hash=True)
+class WarmUp(_Fixed):
     """Rises in `steps` equal parts to `lr`, a number or a schedule that starts only then."""
 
     lr: Rate
@@ -142,6 +157,12 @@ class Plateau(Schedule):
     Progress is a value below the best by the share `threshold` of it. `fit` reports each epoch.
     """
 
+    lr: float
+    factor: float
+    patience: int
+    threshold: float
+    end: float
+
     def __init__(
         self,
         lr: float,
@@ -151,11 +172,33 @@ class Plateau(Schedule):
         threshold: float = 1e-4,
         end: float = 0.0,
     ) -> None:
-        self.lr, self.factor = real(lr, "lr", 0), real(factor, "factor", 0, 1)
-        self.patience, self.end = whole(patience, "patience", 0), real(end, "end", 0, lr)
-        self.threshold = real(threshold, "threshold", 0, 1)
-        self._rate = Parameter(np.float32(lr))
+        self._rate = Parameter(np.float32(0))
         self._best, self._waited, self._cuts = math.inf, 0, 0
+        self._configure(lr, factor, patience, threshold, end)
+
+    def _configure(
+        self, lr: float, factor: float, patience: int, threshold: float, end: float
+    ) -> None:
+        vars(self).update(
+            lr=real(lr, "lr", 0),
+            factor=real(factor, "factor", 0, 1),
+            patience=whole(patience, "patience", 0),
+            threshold=real(threshold, "threshold", 0, 1),
+            end=real(end, "end", 0, lr),
+        )
+        self._set_rate()
+
+    def _set_rate(self) -> None:
+        self._rate.assign(max(self.lr * self.factor**self._cuts, self.end))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        options = Plateau.__annotations__
+        if name in options:
+            self._configure(**{each: getattr(self, each) for each in options} | {name: value})
+        elif name.startswith("_") or name == "state" or not is_built_in(self):
+            super().__setattr__(name, value)
+        else:
+            raise unknown_option(self, name, options)
 
     def rate(self, step: Tensor) -> Tensor:
         return as_tensor(self._rate)
@@ -178,7 +221,7 @@ class Plateau(Schedule):
     @state.setter
     def state(self, state: tuple[float, int, int]) -> None:
         self._best, self._waited, self._cuts = state
-        self._rate.assign(max(self.lr * self.factor**self._cuts, self.end))
+        self._set_rate()
 
 
 def plateau_in(lr: Rate) -> Plateau | None:

@@ -12,12 +12,13 @@ import numpy as np
 from lamina import randomness
 from lamina.errors import DamagedFileError, FileError, StateError
 from lamina.nn.record import held_parameters, record_of, walk
-from lamina.train import files
+from lamina.train import files, steps
+from lamina.train.history import Goal, Standing
 from lamina.train.learner import Learner
 from lamina.train.schedules import plateau_in
 from lamina.train.tally import Results
 from lamina.train.updates import Saved, Updates
-from lamina.train.weights import TRAINER, load_arrays
+from lamina.train.weights import TRAINER, load_arrays, write_state
 
 RECORD = TRAINER + "record"
 """The key of all that is not an array, as JSON. It could outgrow the header."""
@@ -33,6 +34,9 @@ class Position:
     best_by: str | None = None
     best: dict[str, np.ndarray] = field(default_factory=dict)
     """The weights of the epoch that had the best result called `best_by`."""
+    standing: Standing | None = None
+    fingerprint: int | None = None
+    """Of the training data, if that has one and epochs are compared by it."""
 
     # The epoch under way
     seed: int | None = None
@@ -42,15 +46,38 @@ class Position:
     sums: dict[str, np.ndarray] = field(default_factory=dict)
     results: Results = field(default_factory=dict)
 
+    written: "_Encoder" = field(default_factory=lambda: _Encoder("history/"), compare=False)
+    """`history` as JSON, so that each epoch is encoded once and not at every save."""
 
-def save(learner: Learner, position: Position, path: Path) -> None:
-    model, updates = learner.model, learner.updates
-    arrays, plateau = model.state_dict(), plateau_in(updates.optimizer.lr)
 
-    def stored(array: Any) -> dict[str, str]:
-        arrays[key := f"{TRAINER}{len(arrays)}"] = np.asarray(array)
+class _Encoder:
+    """Values as JSON, in which the keys of `arrays` stand for their arrays."""
+
+    def __init__(self, prefix: str = "") -> None:
+        self.texts: list[str] = []
+        self.arrays: dict[str, np.ndarray] = {}
+        self._prefix = TRAINER + prefix
+
+    def add(self, value: Any) -> None:
+        self.texts.append(json.dumps(value, default=self._stored))
+
+    def _stored(self, array: Any) -> dict[str, str]:
+        self.arrays[key := f"{self._prefix}{len(self.arrays)}"] = np.asarray(array)
         return {"$array": key}
 
+
+def save(learner: Learner, position: Position, path: Path) -> None:
+    others = [record_of(learner.model).step_counter(), *learner.updates.parameters()]
+    write_state(learner.model, path, lambda: _trainer_arrays(learner, position), others)
+
+
+def _trainer_arrays(learner: Learner, position: Position) -> dict[str, np.ndarray]:
+    model, updates = learner.model, learner.updates
+    plateau, place = plateau_in(updates.optimizer.lr), dict(vars(position))
+    del place["history"], place["written"]
+    written = position.written
+    for results in position.history[len(written.texts) :]:
+        written.add(results)
     record = {
         "model_steps": model.current_step,
         "optimizer": type(updates.optimizer).__name__,
@@ -61,10 +88,15 @@ def save(learner: Learner, position: Position, path: Path) -> None:
         "generator": randomness.generator().bit_generator.state,
         "choices": choices(learner),
         "first_choices": learner.first_choices,
-        "position": vars(position),
+        # Not within "position", where some readers of this version take no further fields.
+        "standing": place.pop("standing"),
+        "fingerprint": place.pop("fingerprint"),
+        "position": place,
     }
-    text = json.dumps(record, default=stored)
-    files.write(path, arrays | {RECORD: np.frombuffer(text.encode(), np.uint8)})
+    encoder = _Encoder()
+    encoder.add(record)
+    text = f'{encoder.texts[0].removesuffix("}}")}, "history": [{", ".join(written.texts)}]}}}}'
+    return encoder.arrays | written.arrays | {RECORD: np.frombuffer(text.encode(), np.uint8)}
 
 
 def restore(learner: Learner, path: Path) -> Position:
@@ -78,7 +110,9 @@ def restore(learner: Learner, path: Path) -> Position:
 
     try:
         record = json.loads(arrays[RECORD].tobytes(), object_hook=fetched)
-        position = Position(**record["position"])
+        position = Position(**record["position"], fingerprint=record.get("fingerprint"))
+        if standing := record.get("standing"):
+            position.standing = Standing(Goal(*standing[0]), *standing[1:])
     except (ValueError, KeyError, TypeError) as error:
         raise DamagedFileError(f"{name} is damaged: its record cannot be read") from error
     optimizer = learner.updates.optimizer
@@ -93,7 +127,7 @@ def restore(learner: Learner, path: Path) -> Position:
     learner.programs.clear()
     updates.loaded = {key: Saved(*saved) for key, saved in record["state"].items()}
     updates.steps.assign(record["optimizer_steps"])
-    record_of(learner.model).step_counter().assign(record["model_steps"])
+    steps.share_counter(learner.model).assign(record["model_steps"])
     learner.seed.assign(record["noise_seed"])
     randomness.generator().bit_generator.state = record["generator"]
     if (plateau := plateau_in(optimizer.lr)) and record["plateau"]:

@@ -1,15 +1,18 @@
 """Training a model: single steps, whole epochs, and evaluation."""
 
+import contextlib
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import MappingProxyType
 from typing import Any
 
-from lamina.errors import ArgumentError
+from lamina.errors import ArgumentError, StateError
 from lamina.ir.options import whole
 from lamina.nn.layer import Layer, require_layer
 from lamina.tables import Activity
-from lamina.train import data, files, fitting, snapshots
-from lamina.train.checkpoints import Checkpoints
+from lamina.train import data, files, fitting, snapshots, stopping
+from lamina.train.attributes import AssignmentError, is_built_in, unknown_option
+from lamina.train.checkpoints import Checkpoints, reserved
 from lamina.train.graphs import Measures
 from lamina.train.history import Goal, History
 from lamina.train.learner import Learner, Purpose
@@ -18,6 +21,9 @@ from lamina.train.optim import Optimizer
 from lamina.train.policy import Policy
 from lamina.train.tally import Results
 from lamina.train.updates import Updates
+
+_POLICY = ("train", "clip_norm", "clip_value", "lr_scale")
+_SAVING = ("checkpoint_dir", "checkpoint_every", "keep_checkpoints", "log_dir")
 
 
 class Trainer:
@@ -30,7 +36,11 @@ class Trainer:
     - `train` is the layer or layers to update, if not all. `lr_scale` maps key prefixes to factors.
     - `fit` saves to `checkpoint_dir` after each epoch, each `checkpoint_every` steps, and on Ctrl-C
       or SIGTERM. It writes TensorBoard's events to `log_dir`.
+
+    Each option is an attribute, and assigning it acts on the next step or `fit`.
     """
+
+    _is_fitting = False
 
     def __init__(
         self,
@@ -48,18 +58,61 @@ class Trainer:
         keep_checkpoints: int = 3,
         log_dir: files.PathLike | None = None,
     ) -> None:
-        policy = Policy(require_layer(model), train, clip_norm, clip_value, lr_scale)
-        self._checkpoints = None
-        if checkpoint_dir is not None:
-            self._checkpoints = Checkpoints(checkpoint_dir, checkpoint_every, keep_checkpoints)
-        elif checkpoint_every is not None:
-            raise ArgumentError("checkpoint_every needs a checkpoint_dir to save in")
-        self._log_dir = None if log_dir is None else files.path_of(log_dir, "log_dir").absolute()
-        self._learner = Learner(
-            model, Measures({"loss": loss, **named(metrics)}), optimizer, policy
-        )
+        measures = Measures({"loss": loss, **named(metrics)})
+        policy = Policy(require_layer(model), None, None, None, None)
+        self._learner = Learner(model, measures, optimizer, policy)
         self._learner.first_choices = snapshots.choices(self._learner)
+        self._options: dict[str, Any] = {}
+        self._set_policy(train=train, clip_norm=clip_norm, clip_value=clip_value, lr_scale=lr_scale)
+        self._set_saving(
+            checkpoint_dir=checkpoint_dir,
+            checkpoint_every=checkpoint_every,
+            keep_checkpoints=keep_checkpoints,
+            log_dir=log_dir,
+        )
         self.loss = loss
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _POLICY + _SAVING:
+            raise AttributeError(f"a {type(self).__name__} has no attribute {name!r}")
+        value = self._options[name]
+        return MappingProxyType(value) if isinstance(value, dict) else value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._is_fitting and name in (*_SAVING, "metrics"):
+            raise StateError(f"{name} cannot change while fit is running; assign it before")
+        if name in _POLICY:
+            self._set_policy(**{name: value})
+        elif name in _SAVING:
+            self._set_saving(**{name: value})
+        elif name == "model":
+            raise AssignmentError("a trainer keeps its model; make another trainer")
+        elif name == "learning_rate":
+            raise AssignmentError("learning_rate only reports; assign trainer.optimizer.lr")
+        elif name.startswith("_") or hasattr(type(self), name) or not is_built_in(self):
+            super().__setattr__(name, value)
+        else:
+            raise unknown_option(self, name, ["loss", "optimizer", "metrics", *_POLICY, *_SAVING])
+
+    def _set_policy(self, **changes: Any) -> None:
+        options = self._options | changes
+        self._learner.policy = Policy(self.model, *(options[name] for name in _POLICY))
+        self._learner.programs.clear()
+        # Kept in forms that cannot be changed in place, where no step would notice.
+        if isinstance(options["train"], list | set):
+            options["train"] = tuple(options["train"])
+        if options["lr_scale"] is not None:
+            options["lr_scale"] = dict(options["lr_scale"])
+        self._options = options
+
+    def _set_saving(self, **changes: Any) -> None:
+        for name in changes.keys() & {"checkpoint_dir", "log_dir"}:
+            if changes[name] is not None:
+                changes[name] = files.path_of(changes[name], name).absolute()
+        options = self._options | changes
+        if _checkpoints(options) is None and changes.get("checkpoint_every") is not None:
+            raise ArgumentError("checkpoint_every needs a checkpoint_dir to save in")
+        self._options = options
 
     @property
     def model(self) -> Layer:
@@ -77,6 +130,16 @@ class Trainer:
                 f"{function!r}"
             )
         self._learner.measures.functions["loss"] = function
+        self._learner.programs.clear()
+
+    @property
+    def metrics(self) -> Mapping[str, Measure]:
+        _, *metrics = self._learner.measures.functions.items()
+        return MappingProxyType(dict(metrics))
+
+    @metrics.setter
+    def metrics(self, metrics: Iterable[Measure] | Mapping[str, Measure]) -> None:
+        self._learner.measures = Measures({"loss": self.loss, **named(metrics)})
         self._learner.programs.clear()
 
     @property
@@ -143,36 +206,55 @@ class Trainer:
             raise ArgumentError(
                 f"on_epoch must be a function of (epoch, results), not {on_epoch!r}"
             )
-        return fitting.Fitting(
-            learner=learner,
-            training=data.source(x, y, batching, epochs),
-            validation=data.validation_source(validation, x, batching, epochs),
-            epochs=epochs,
-            accumulate=accumulate,
-            batching={
-                "batch_size": size,
-                "shuffle": batching.shuffle,
-                "accumulate": accumulate,
-                "metrics": names[1:],
-            },
-            goal=_goal(minimize, maximize, names, validated=validation is not None),
-            patience=None if patience is None else whole(patience, "patience", 0),
-            on_epoch=on_epoch,
-            visible=progress,
-            checkpoints=self._checkpoints,
-            log_dir=self._log_dir,
-            position=self._start(resume),  # last, since a bad option must change nothing
-        ).run()
+        training = data.source(x, y, batching, epochs)
+        validating = data.validation_source(validation, x, batching, epochs)
+        goal = _goal(minimize, maximize, names, validated=validation is not None)
+        patience = None if patience is None else whole(patience, "patience", 0)
+        checkpoints = _checkpoints(self._options)
+        is_compared = checkpoints and patience is not None and goal.name in names
+        with self._run(checkpoints, resume) as position:  # last: a bad option must change nothing
+            return fitting.Fitting(
+                learner=learner,
+                training=training,
+                validation=validating,
+                epochs=epochs,
+                accumulate=accumulate,
+                batching={
+                    "batch_size": size,
+                    "shuffle": batching.shuffle,
+                    "accumulate": accumulate,
+                    "metrics": names[1:],
+                },
+                goal=goal,
+                patience=patience,
+                on_epoch=on_epoch,
+                visible=progress,
+                checkpoints=checkpoints,
+                log_dir=self._options["log_dir"],
+                position=position,
+                fingerprint=stopping.fingerprint(x, y) if is_compared else None,
+            ).run()
 
-    def _start(self, resume: bool) -> snapshots.Position:
-        self._learner.first_choices = snapshots.choices(self._learner)
-        if self._checkpoints and resume:
-            return self._checkpoints.restore(self._learner)
-        if resume:
+    @contextlib.contextmanager
+    def _run(self, checkpoints: Checkpoints | None, resume: bool) -> Iterator[snapshots.Position]:
+        """Where a run starts. Within this, the folder of its checkpoints is its own."""
+        if resume and not checkpoints:
             raise ArgumentError("resume=True needs a trainer with a checkpoint_dir")
-        if self._checkpoints:
-            self._checkpoints.require_none()
-        return snapshots.Position()
+        with reserved(checkpoints.folder) if checkpoints else contextlib.nullcontext():
+            self._learner.first_choices = snapshots.choices(self._learner)
+            position = snapshots.Position()
+            if checkpoints and resume:
+                position = checkpoints.restore(self._learner)
+            elif checkpoints:
+                checkpoints.require_none()
+            before, self._is_fitting = self._is_fitting, True
+            try:
+                yield position
+            finally:
+                self._is_fitting = before
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_is_fitting": False}  # `on_epoch` may make the copy
 
     def evaluate(
         self, x: Any, y: Activity = None, *, batch_size: int = 256, prefetch: bool = True
@@ -188,6 +270,11 @@ class Trainer:
     def restore(self, path: files.PathLike) -> None:
         """Take up the weights, optimiser, schedule and random state of a checkpoint."""
         snapshots.restore(self._learner, files.path_of(path))
+
+
+def _checkpoints(options: Mapping[str, Any]) -> Checkpoints | None:
+    folder, every = options["checkpoint_dir"], options["checkpoint_every"]
+    return None if folder is None else Checkpoints(folder, every, options["keep_checkpoints"])
 
 
 def _takes_two(function: Any) -> bool:

@@ -80,16 +80,20 @@ class Updates:
         return now.keys() != before.keys() or any(now[name] is not before[name] for name in now)
 
     def saved(self, parameters: Mapping[str, Parameter]) -> dict[str, Saved]:
-        """A copy of the state of each of `parameters` that has any."""
+        """The live state of each of `parameters` that has any."""
         found = self.loaded | {
             key: Saved(
                 int(self.ages[held].view),
-                [leaf.numpy() for leaf in tables.flatten(self.states[held])[0]],
+                [leaf.view for leaf in tables.flatten(self.states[held])[0]],
             )
             for key, held in parameters.items()
             if held in self.states
         }
         return dict(sorted(found.items()))  # so that equal states make equal files
+
+    def parameters(self) -> list[Parameter]:
+        """All that `saved` reads, and the count of steps."""
+        return [self.steps, *self.ages.values(), *tables.flatten([*self.states.values()])[0]]
 
     def regroup(self, learning: Mapping[str, Parameter]) -> bool:
         """Separate the ages of `learning` from those of the parameters that will stand still.

@@ -1,13 +1,16 @@
 """A model's weights as a safetensors file."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
 
 from lamina.errors import LaminaError
+from lamina.ir import parameter, turns
+from lamina.ir.parameter import Parameter
 from lamina.nn import state
 from lamina.nn.layer import Layer, require_layer
+from lamina.nn.record import held_parameters, join, record_of, walk
 from lamina.train import files
 
 TRAINER = "trainer/"
@@ -16,21 +19,54 @@ TRAINER = "trainer/"
 
 def save_weights(model: Layer, path: files.PathLike) -> None:
     """Write `model.state_dict()`. A failure leaves an earlier file at `path` as it was."""
-    files.write(files.path_of(path), require_layer(model).state_dict())
+    write_state(require_layer(model), files.path_of(path))
+
+
+def write_state(
+    model: Layer,
+    path: Path,
+    more: Callable[[], Mapping[str, np.ndarray]] = dict,
+    others: Iterable[Parameter] = (),
+) -> None:
+    """Write the weights from where they are, and the arrays that `more` gives.
+
+    Until all are written, no step or load can change the weights or the `others`.
+    """
+    if state.unbuilt_layers(model):
+        model.state_dict()  # which names the layer in an error
+    claim = turns.Claim([*(held.parameter for held in held_parameters(model).values()), *others])
+    with files.replacing(path) as file:
+        claim.run(lambda: files.dump(file, {**live_state(model), **more()}))
+
+
+def live_state(model: Layer) -> dict[str, np.ndarray]:
+    """Views of the parameters, and what was loaded for those that do not exist yet."""
+    with parameter.copying:
+        found = {key: held.parameter.view for key, held in held_parameters(model).items()}
+    for path, layer in walk(model):
+        waiting = record_of(layer).pending or {}
+        found |= {join(path, name): value for name, value in waiting.items()}
+    return found
 
 
 def load_weights(model: Layer, path: files.PathLike, strict: bool = True) -> Layer:
     """Load a weights file, a checkpoint's weights or PyTorch's safetensors, all or nothing."""
     model, file = require_layer(model), files.path_of(path)
-    load_arrays(model, files.read(file), file, strict)
+    load_arrays(model, files.read(file, wanted=_is_weight), file, strict)
     return model
 
 
 def load_arrays(model: Layer, arrays: Mapping[str, np.ndarray], path: Path, strict: bool) -> None:
-    weights = {key: array for key, array in arrays.items() if not key.startswith(TRAINER)}
+    weights = {key: array for key, array in arrays.items() if _is_weight(key)}
     name = files.quoted(path)
     try:
-        state.load_state_dict(model, weights, strict, name)
+        with files.attempting("read", path):
+            state.load_state_dict(model, weights, strict, name)
     except LaminaError as error:
-        error.location = f"{name}, {error.location}" if error.location else name
+        if error.location != name:
+            error.location = f"{name}, {error.location}" if error.location else name
         raise
+
+
+def _is_weight(key: str) -> bool:
+    return not key.startswith(TRAINER)

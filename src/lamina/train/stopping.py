@@ -1,0 +1,114 @@
+"""Early stopping: which epoch is the best so far, and its weights."""
+
+import math
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from lamina import memory, randomness
+from lamina.errors import NonFiniteError
+from lamina.nn.batches import Samples
+from lamina.nn.layer import Layer
+from lamina.train.history import Goal, Standing
+from lamina.train.images import ImageFolder
+from lamina.train.learner import Learner
+from lamina.train.schedules import plateau_in
+from lamina.train.snapshots import Position
+from lamina.train.tally import Results
+from lamina.train.weights import live_state
+
+ROUNDING = 1e-4
+"""By what share a validation result may differ on the same data, as with another batch size."""
+DRIFT = 0.5
+"""By what share a result may be worse after an epoch than its mean was while the weights moved."""
+SAMPLED_BYTES = 1 << 26
+"""Of a larger array, a fingerprint covers evenly spaced rows of about this size."""
+
+
+def observe(model: Layer, position: Position, goal: Goal, keeps_best: bool) -> None:
+    """Take in the latest epoch of the history."""
+    count, cost = len(position.history), goal.cost(position.history[-1])
+    standing = position.standing
+    if standing is None or standing.goal != goal or cost < standing.cost:
+        position.standing = Standing(goal, count - 1, cost, count)
+        position.best_by, position.best = None, {}  # first, so that memory never holds both
+        if keeps_best:
+            position.best_by, position.best = goal.name, _copied(model)
+
+
+def restore_best(model: Layer, position: Position) -> Standing | None:
+    if standing := position.standing:
+        if standing.cost == math.inf:
+            raise NonFiniteError(
+                f"{standing.goal.name} was not finite in any epoch, so none is the best and the "
+                "model keeps its last weights; check the data"
+            )
+        model.load_state_dict(position.best)
+    return standing
+
+
+def resume(
+    learner: Learner,
+    position: Position,
+    goal: Goal,
+    data: int | None,
+    measure: Callable[[int], Results],
+) -> None:
+    """Make sure that the best result of a checkpoint holds for the data that the run has now.
+
+    `data` is the training data's fingerprint, and `measure` evaluates as of an epoch.
+    """
+    before, position.fingerprint = position.fingerprint, data
+    best = position.standing
+    if position.best_by != goal.name or (best and best.goal != goal):
+        # An epoch whose weights were not kept cannot be the best.
+        position.standing, position.best_by, position.best = None, None, {}
+        return
+    best = position.standing = best or Standing.of(goal, position.history)
+    if data is not None and data == before:
+        return
+    cost = goal.cost(_with_weights(learner.model, position.best, lambda: measure(best.epoch)))
+    if goal.name.startswith("val_"):
+        holds = math.isclose(cost, best.cost, rel_tol=ROUNDING)
+    else:
+        holds = None in (data, before) and cost <= best.cost + DRIFT * abs(best.cost)
+    if not holds:
+        position.standing = best._replace(cost=cost, since=len(position.history))
+        if plateau := plateau_in(learner.updates.optimizer.lr):
+            plateau.state = cost, 0, plateau.state[2]
+
+
+def fingerprint(x: Any, y: Any) -> int | None:
+    """A checksum of arrays or of the list of images. Batches that come one by one have none."""
+    if isinstance(x, ImageFolder):
+        return zlib.crc32(ascii([[path.name for path in x.paths], x.labels.tolist()]).encode())
+    if y is None:
+        return None
+    checksum = 0
+    for array in Samples(x, "x").arrays + Samples(y, "y").arrays:
+        rows = np.ascontiguousarray(array[:: 1 + array.nbytes // SAMPLED_BYTES])
+        checksum = zlib.crc32(rows.reshape(-1).data, zlib.crc32(b"%d" % len(array), checksum))
+    return checksum
+
+
+def _with_weights(
+    model: Layer, weights: dict[str, np.ndarray], work: Callable[[], Results]
+) -> Results:
+    """`work()` while `model` has `weights`. Its own, and the random state, are then as before."""
+    generator = randomness.generator().bit_generator
+    own, state = _copied(model), generator.state
+    try:
+        model.load_state_dict(weights)
+        return work()
+    finally:
+        model.load_state_dict(own)
+        generator.state = state
+
+
+def _copied(model: Layer) -> dict[str, np.ndarray]:
+    try:
+        return {key: array.copy() for key, array in live_state(model).items()}
+    except MemoryError as error:
+        raise memory.exhausted(error) from None
