@@ -147,7 +147,7 @@ def photos(tmp_path):
 
 def test_photographs_are_taken_as_they_come(photos):
     images = lm.ImageFolder(photos, (24, 16))
-    assert images.classes == ["a", "b é"] and images.labels.tolist() == [0] * 3 + [1] * 6
+    assert images.classes == ["a", "b é", "empty"] and images.labels.tolist() == [0] * 3 + [1] * 6
     batch = images.read(images.paths)
     np.testing.assert_allclose(batch, np.broadcast_to(UPRIGHT / 255, (9, 3, 24, 16)), atol=0.02)
     middle = lm.ImageFolder(photos, 16, crop=8, grey=True).read(images.paths[0])
@@ -188,10 +188,10 @@ def test_a_resumed_run_repeats_its_crops_and_flips(photos, tmp_path_factory):
     np.testing.assert_equal(run(), whole)
 
 
-def test_a_split_keeps_each_class_and_the_same_numbers(photos):
+def test_a_split_keeps_every_image_and_the_same_numbers(photos):
     images = lm.ImageFolder(photos, 8)
     rest, held_out = images.split(1 / 3)
-    assert held_out.labels.tolist() == [0, 1, 1]
+    assert held_out.classes == rest.classes == images.classes
     assert sorted(rest.paths + held_out.paths) == sorted(images.paths)
     other = lm.ImageFolder(photos, 8, classes=["b é", "c", "a"])
     assert other.labels.tolist() == [2] * 3 + [0] * 6

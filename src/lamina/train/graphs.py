@@ -19,7 +19,7 @@ from lamina.nn.gradients import Learned, differentiate
 from lamina.nn.layer import Layer
 from lamina.nn.record import Record, held_parameters
 from lamina.tables import Activity
-from lamina.train.measures import Measure, Measured, Statistic, flat, measure, ratio
+from lamina.train.measures import Measure, Measured, Statistic, flat, measure, ratio, summable
 from lamina.train.tally import Reader
 
 
@@ -42,7 +42,7 @@ class Measures:
             if isinstance(found, Measured):
                 found = Statistic(flat(found.total, found.weight), ratio)
             self.readers[name] = Reader(found.finish, found.joined)
-            readings.append(as_float(found.values))
+            readings.append((as_float if found.joined else summable)(found.values))
         return readings
 
 

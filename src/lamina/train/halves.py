@@ -15,11 +15,12 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from lamina.errors import ShapeError, StateError
-from lamina.ir import context
+from lamina.ir import context, dtypes
 from lamina.ir.composites.noise import derived_key
 from lamina.ir.context import Origin, Phase
 from lamina.ir.graph import Graph
 from lamina.ir.parameter import Parameter
+from lamina.ir.primitives.elementwise import cast
 from lamina.ir.primitives.leaves import Input, as_tensor
 from lamina.ir.tensor import Tensor
 from lamina.nn import tracing
@@ -110,14 +111,15 @@ class Halves:
             part, onto = tracing.placeholders((given["part"], given["onto"]))
             readings = passed.readings()
             sums = [
-                readings[0],
+                cast(readings[0], dtypes.FLOAT),
                 *(value * passed.samples for value in passed.statistics.values()),
                 *(entry.gradient * passed.weight for entry in passed.learned.values()),
             ]
             if onto is not None:
                 sums = [a + b for a, b in zip(sums, self._laid_out().split(onto), strict=True)]
             inputs = passed.graph.inputs, part, onto
-            graph = Graph(inputs, [flat(*sums), *readings], passed.graph.effects, passed.graph.mode)
+            outputs = [flat(*sums, dtype=dtypes.FLOAT), *readings]
+            graph = Graph(inputs, outputs, passed.graph.effects, passed.graph.mode)
             return graphs.keyed(graph, derived_key(self._learner.noise_key(), part))
 
     def _record_apply(self, example: np.ndarray) -> Graph:

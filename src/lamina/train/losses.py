@@ -10,8 +10,6 @@ from numpy.typing import ArrayLike
 
 from lamina import ops
 from lamina.errors import ArgumentError, RangeError, ShapeError
-from lamina.ir.composites.activations import Sigmoid
-from lamina.ir.composites.basic import SoftMax
 from lamina.ir.composites.checks import Checked
 from lamina.ir.functions.shapes import normalize_axis
 from lamina.ir.options import real
@@ -19,12 +17,12 @@ from lamina.ir.primitives.elementwise import apply, as_float, where
 from lamina.ir.tensor import Tensor
 from lamina.train.classes import ROUNDING, Classified, checked_probabilities, classified
 from lamina.train.measures import Mean
+from lamina.train.ranges import interval_of
 from lamina.train.targets import (
     built_in,
     cleared,
     count_of,
     counted,
-    last_operator,
     mean_of,
     paired,
     refuse_squashed,
@@ -89,8 +87,8 @@ def binary_cross_entropy(
 
     `pos_weight` multiplies the first term: one number, or one for each entry of the last axis.
     """
-    if isinstance(last_operator(logits), Sigmoid):
-        raise refuse_squashed("binary_cross_entropy", "Sigmoid")
+    if (interval := interval_of(logits)).holds_probabilities:
+        raise refuse_squashed("binary_cross_entropy", "sigmoid", interval)
     logits, y, mask = paired(logits, y, mask)
     y = checked_probabilities(y, "y holds probabilities")
     positive = y
@@ -118,9 +116,9 @@ def cross_entropy(
     `label_smoothing` is the share of each target that is spread evenly over all classes.
     """
     given = classified(logits, y, axis, ignore_index, mask)
-    last, axis = last_operator(logits), given.axis
-    if isinstance(last, SoftMax) and normalize_axis(last.axis, logits.shape) == axis:
-        raise refuse_squashed("cross_entropy", "Softmax")
+    interval, axis = interval_of(logits), given.axis
+    if interval.holds_probabilities and interval.is_softmax:
+        raise refuse_squashed("cross_entropy", "softmax", interval)
     # Not LogSoftMax, whose gradient needs a reduction of its own: this one's needs none.
     shifted = given.scores - ops.stop_gradient(given.scores.max(axis, keepdims=True))
     normalizer = apply("log", apply("exp", shifted).sum(axis, keepdims=True))

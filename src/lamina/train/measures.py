@@ -10,11 +10,11 @@ import numpy as np
 
 from lamina import tables
 from lamina.errors import ArgumentError, ShapeError, TraceError, located
-from lamina.ir import context
+from lamina.ir import context, dtypes
 from lamina.ir.composite import Composite
 from lamina.ir.context import Origin
-from lamina.ir.primitives.elementwise import as_float, where
-from lamina.ir.primitives.leaves import scalar_value
+from lamina.ir.primitives.elementwise import as_float, cast, where
+from lamina.ir.primitives.leaves import as_tensor, scalar_value
 from lamina.ir.primitives.movement import Concatenate
 from lamina.ir.tensor import Tensor
 from lamina.tables import Activity
@@ -60,10 +60,16 @@ def ratio(sums: np.ndarray) -> float:
     return float(sums[0] / sums[1]) if sums[1] else math.nan
 
 
-def flat(*tensors: Any) -> Tensor:
-    """The elements of `tensors` as one vector of floats."""
-    joined: Tensor = Concatenate(0)(*[as_float(tensor).ravel() for tensor in tensors])
+def flat(*tensors: Any, dtype: dtypes.DType = dtypes.DOUBLE) -> Tensor:
+    """The elements of `tensors` as one vector. In float64, counts stay exact."""
+    joined: Tensor = Concatenate(0)(*[cast(as_tensor(each), dtype).ravel() for each in tensors])
     return joined
+
+
+def summable(value: Any) -> Tensor:
+    """`value` as floats or, if it counts something, as int64."""
+    tensor = as_tensor(value)
+    return tensor if tensor.dtype.kind == "f" else cast(tensor, dtypes.INT)
 
 
 def measure(
@@ -78,13 +84,13 @@ def measure(
         parts = result if isinstance(result, tuple) and len(result) == 2 else [result]
         if any(p is None or tables.is_table(p) or isinstance(p, Statistic) for p in parts):
             raise TraceError(f"expected a scalar mean or (total, count), but got {result}")
-        scalars = [as_float(part) for part in parts]
+        scalars = [summable(part) for part in parts]
         if shape := max(scalar.shape for scalar in scalars):
             raise ShapeError(f"expected a scalar, but got shape {shape}; take its mean()")
-        mean = Mean()(*scalars) if len(scalars) == 2 else scalars[0]
+        mean = Mean()(*scalars) if len(scalars) == 2 else as_float(scalars[0])
         if isinstance(mean.node.operator, Mean):
-            return Measured(mean, *map(as_float, mean.node.inputs))
-        return Measured(mean, mean * samples, as_float(samples))
+            return Measured(mean, *mean.node.inputs)
+        return Measured(mean, mean * samples, summable(samples))
 
 
 def is_traceable(function: object) -> bool:

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from lamina.errors import ArgumentError, ShapeError
+from lamina.errors import ArgumentError, RangeError, ShapeError
 from lamina.ir import dtypes
-from lamina.ir.composites.activations import Sigmoid
+from lamina.ir.composites.checks import Checked
 from lamina.ir.functions.shapes import normalize_axis
 from lamina.ir.options import real, whole
 from lamina.ir.primitives.elementwise import as_float, cast, where
@@ -20,13 +20,13 @@ from lamina.ir.primitives.indexing import ScatterAdd
 from lamina.ir.primitives.movement import Concatenate, broadcast, full
 from lamina.ir.tensor import Tensor
 from lamina.train import losses, scoring
-from lamina.train.classes import classified
+from lamina.train.classes import Classified, classified
 from lamina.train.measures import Statistic, flat, ratio
+from lamina.train.ranges import interval_of
 from lamina.train.targets import (
     built_in,
     checked_flags,
     cleared,
-    last_operator,
     mean_of,
     paired,
 )
@@ -153,18 +153,37 @@ def _decisions(
     """The actual and the predicted class of each decision, which of them count, and the classes."""
     if threshold is None and not _is_single(scores, y, axis):
         given = classified(scores, y, axis, ignore_index, mask)
-        return given.labels, given.scores.argmax(given.axis), given.mask, given.classes
+        return _sole_labels(given), given.scores.argmax(given.axis), given.mask, given.classes
     if ignore_index is not None:
         raise ArgumentError("ignore_index needs class indices; for a yes or no, use a mask")
     if threshold is None:
-        threshold = 0.5 if isinstance(last_operator(scores), Sigmoid) else 0.0
+        threshold = _even_odds(scores)
     scores, y, mask = paired(scores, y, mask)
     actual, predicted = checked_flags(y, "y"), scores > real(threshold, "threshold")
     return cast(actual, dtypes.INT), cast(predicted, dtypes.INT), mask, 2
 
 
+def _even_odds(scores: Tensor) -> float:
+    """The score of a yes that is as likely as a no."""
+    if interval_of(scores, reads_arrays=True).holds_probabilities:
+        return 0.5
+    return math.log(0.5) if interval_of(scores).holds_their_logarithms else 0.0
+
+
+def _sole_labels(given: Classified) -> Tensor:
+    """The labels. A sample that has several at once ends the call."""
+    if not given.is_soft:
+        return given.labels
+    message = (
+        "y has several labels at {position} of the batch, but only the highest score would count; "
+        "give the metric a threshold, such as 0 for logits or 0.5 for probabilities"
+    )
+    labels: Tensor = Checked(RangeError, message)(given.labels, (given.y == 1).sum(given.axis) > 1)
+    return labels
+
+
 def _histogram(bins: Tensor, mask: Tensor | None, count: int) -> Tensor:
-    ones = broadcast(cleared(full((), 1, dtypes.FLOAT), mask), bins.shape)
+    ones = broadcast(cleared(full((), 1, dtypes.INT), mask), bins.shape)
     counts: Tensor = ScatterAdd(count)(ones.ravel(), bins.ravel())
     return counts
 
@@ -185,7 +204,7 @@ def _per_class(
     else:  # several labels may hold at once, and each is a class
         others = tuple(index for index in range(scores.ndim) if index != axis)
         flags = actual * predicted, predicted, actual
-        counts = [cleared(as_float(each), mask).sum(others) for each in flags]
+        counts = [cleared(each, mask).sum(others) for each in flags]
     if average == "auto":
         average = "binary" if exclusive and classes == 2 else "macro"
     if average == "binary" and not (exclusive and classes == 2):

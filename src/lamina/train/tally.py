@@ -48,9 +48,11 @@ class Tally:
         ):
             parts = self._parts.setdefault(name, [])
             parts += new
+            if reader.joined:
+                continue
             try:
                 # One at a time, so that the bits do not depend on when the sums were asked for.
-                parts[:] = parts if reader.joined else [np.array(parts, float).cumsum(0)[-1]]
+                parts[:] = [np.array(parts, float).cumsum(0)[-1]]
             except ValueError:
                 raise ShapeError(f"the {name} has other shapes in some batches") from None
 

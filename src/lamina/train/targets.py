@@ -11,11 +11,13 @@ from lamina.ir import dtypes
 from lamina.ir.composites.checks import Checked
 from lamina.ir.composites.tables import ConcatTable, Identity, SelectTable
 from lamina.ir.graph import Operator
-from lamina.ir.primitives.elementwise import as_float, where
+from lamina.ir.primitives.elementwise import as_float, cast, where
+from lamina.ir.primitives.leaves import constant
 from lamina.ir.tensor import Shape, Tensor
 from lamina.nn.tracing import tensors_of
 from lamina.train.measures import Mean, Statistic
 from lamina.train.programs import computed
+from lamina.train.ranges import Interval
 
 Options = ParamSpec("Options")
 
@@ -106,15 +108,25 @@ def same_shape(output: Tensor, y: Tensor) -> None:
         )
 
 
+def count_true(flags: Tensor) -> Tensor:
+    """An integer, since float32 counts no further than 2²⁴."""
+    count: Tensor = cast(flags, dtypes.INT).sum()
+    return count
+
+
 def count_of(positions: Shape, mask: Tensor | None) -> Tensor:
     size = math.prod(positions)
     if mask is None or not size:
-        return as_float(size)
-    return as_float(mask).sum() * (size // mask.size)
+        return constant(size, dtypes.INT)
+    return count_true(mask) * (size // mask.size)
 
 
 def mean_of(values: Tensor, mask: Tensor | None) -> Tensor:
-    mean: Tensor = Mean()(cleared(as_float(values), mask).sum(), count_of(values.shape, mask))
+    if values.dtype == dtypes.BOOL:
+        total = count_true(values if mask is None else values & mask)
+    else:
+        total = cleared(as_float(values), mask).sum()
+    mean: Tensor = Mean()(total, count_of(values.shape, mask))
     return mean
 
 
@@ -128,8 +140,9 @@ def last_operator(tensor: Tensor) -> Operator:
     return operator
 
 
-def refuse_squashed(loss: str, layer: str) -> ArgumentError:
+def refuse_squashed(loss: str, applied: str, found: Interval) -> ArgumentError:
     return ArgumentError(
-        f"{loss} takes logits and applies {layer.lower()} itself, so a second one would stall "
-        f"learning; train the model without its last {layer}"
+        f"{loss} takes logits and applies {applied} itself, but the output holds probabilities, "
+        "which would stall learning; train the model without its last "
+        f"{'Softmax' if found.is_softmax else 'Sigmoid'}"
     )

@@ -1,0 +1,125 @@
+"""Interval analysis of a model's output, which tells probabilities from logits."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from lamina import tables
+from lamina.ir import composite, context
+from lamina.ir.composite import Composite
+from lamina.ir.composites.basic import LogSoftMax, SoftMax
+from lamina.ir.composites.noise import Dropout
+from lamina.ir.primitives.elementwise import FUNCTIONS, Cast, Elementwise
+from lamina.ir.primitives.indexing import Gather
+from lamina.ir.primitives.leaves import Constant
+from lamina.ir.primitives.movement import Concatenate, Pad, View
+from lamina.ir.primitives.pooling import MaxPool, SumPool
+from lamina.ir.primitives.reduction import Reduce
+from lamina.ir.recurrence.loops import Repetition
+from lamina.ir.tensor import Tensor
+
+DEPTH = 48
+"""How many operators the analysis goes back. It ends far sooner at a product with weights."""
+ROUNDING = 1e-6
+_RISING = ("exp", "expm1", "log", "log1p", "sqrt", "tanh", "sigmoid", "erf", "relu")
+_AT_CORNERS = (*_RISING, "negative", "add", "subtract", "multiply", "divide", "maximum", "minimum")
+"""The functions that take their extreme values at the ends of their operands' intervals."""
+
+
+class Interval(NamedTuple):
+    """What the elements of a tensor lie within, whatever the inputs and the parameters."""
+
+    low: float = -math.inf
+    high: float = math.inf
+    is_softmax: bool = False
+    """Whether they come from a softmax."""
+
+    @property
+    def holds_probabilities(self) -> bool:
+        return -ROUNDING <= self.low < self.high <= 1 + ROUNDING
+
+    @property
+    def holds_their_logarithms(self) -> bool:
+        return self.low < self.high <= ROUNDING
+
+
+def interval_of(tensor: Tensor, reads_arrays: bool = False) -> Interval:
+    """With `reads_arrays`, a fixed array spans its own values, and otherwise all numbers."""
+    found: dict[Tensor, Interval] = {}
+
+    def visit(x: Tensor, depth: int) -> Interval:
+        operator = x.node.operator
+        if isinstance(operator, Constant) and x.size and (reads_arrays or not x.ndim):
+            return _spanning(operator.evaluate())
+        if x not in found:
+            found[x] = _infer(x, lambda y: visit(y, depth - 1)) if depth else Interval()
+        return found[x]
+
+    with context.setting(composite.effects, composite.Effects()), np.errstate(all="ignore"):
+        return visit(tensor, DEPTH)
+
+
+def _infer(x: Tensor, of: Callable[[Tensor], Interval]) -> Interval:
+    node = x.node
+    match node.operator:
+        case SoftMax():
+            return Interval(0, 1, True)
+        case LogSoftMax():
+            return Interval(-math.inf, 0)
+        case View() | Gather() | Cast() | MaxPool() | Reduce("maximum" | "minimum") | Dropout():
+            return of(node.inputs[0])  # dropout's factor makes no logits of probabilities
+        case Concatenate():
+            return _union(*map(of, node.inputs))
+        case Pad():
+            return _union(of(node.inputs[0]), Interval(0, 0))
+        case Reduce("add"):
+            count = node.inputs[0].size // max(x.size, 1)
+            return _elementwise("multiply", of(node.inputs[0]), Interval(count, count))
+        case SumPool(windows):
+            count = math.prod(window.size for window in windows)
+            return _elementwise("multiply", of(node.inputs[0]), Interval(0, count))
+        case Elementwise("where"):
+            condition, *branches = node.inputs
+            return _union(_chosen(branches[0], condition, of), of(branches[1]))
+        case Elementwise(function) if function in _AT_CORNERS:
+            return _elementwise(function, *map(of, node.inputs))
+        case Composite() as operator if not isinstance(operator, Repetition):
+            results = tables.leaves(operator.expand(*node.arguments(node.inputs)))
+            return of(dict(zip(node.outputs, results, strict=True))[x])
+    return Interval()
+
+
+def _chosen(x: Tensor, condition: Tensor, of: Callable[[Tensor], Interval]) -> Interval:
+    """The interval of `x` where `condition` holds, which is how clipping is written."""
+    match condition.node.operator, condition.node.inputs:
+        case Elementwise("bitwise_or"), (comparison, other) if _is_nan_test(other, x):
+            return _chosen(x, comparison, of)
+        case Elementwise("less" | "less_equal"), (limit, right) if right is x:
+            return of(x)._replace(low=max(of(x).low, of(limit).low))
+        case Elementwise("less" | "less_equal"), (left, limit) if left is x:
+            return of(x)._replace(high=min(of(x).high, of(limit).high))
+    return of(x)
+
+
+def _is_nan_test(condition: Tensor, x: Tensor) -> bool:
+    node = condition.node
+    return node.operator == Elementwise("not_equal") and all(each is x for each in node.inputs)
+
+
+def _elementwise(function: str, *operands: Interval) -> Interval:
+    if function == "divide" and operands[1].low <= 0 <= operands[1].high:
+        return Interval()
+    corners = np.meshgrid(*[np.array([each.low, each.high], float) for each in operands])
+    span = _spanning(FUNCTIONS[function].meaning(*corners))
+    return span._replace(is_softmax=any(each.is_softmax for each in operands))
+
+
+def _spanning(values: np.ndarray) -> Interval:
+    return Interval() if np.isnan(values).any() else Interval(values.min(), values.max())
+
+
+def _union(*parts: Interval) -> Interval:
+    lows, highs, softmaxes = zip(*parts, strict=True)
+    return Interval(min(lows), max(highs), any(softmaxes))
