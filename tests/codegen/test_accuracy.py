@@ -70,6 +70,44 @@ def test_winograd_keeps_a_non_finite_cotangent_within_its_windows(special):
     assert distance(found, expected.numpy()) < TOLERANCE
 
 
+def gradients(layer, x, cotangent):
+    """Ours and PyTorch's in float64, towards the input and towards the weights."""
+    _, grad_input, grads = lm.forward_backward(layer, x, cotangent)
+    given = [torch.tensor(a).double().requires_grad_() for a in (x, layer.state_dict()["weight"])]
+    torch.conv2d(*given, padding="same").backward(torch.tensor(cotangent).double())
+    return (grad_input, given[0].grad.numpy()), (grads["weight"], given[1].grad.numpy())
+
+
+@pytest.mark.parametrize("density", [1, 0.3, 0.002])
+@pytest.mark.parametrize(
+    ("target", "channels", "size", "side"),
+    [("avx2", 32, 3, 17), ("avx512", 48, 5, 13), ("neon", 260, 3, 9)],
+)
+def test_winograd_keeps_a_huge_cotangent_to_itself(target, channels, size, side, density):
+    with settings.environment(target, checking=False):
+        layer, x, _ = convolution(channels, size, side)
+        assert sum("Winograd" in text for text, _ in calls(layer, x, True, prepared=False)) >= 3
+        x = np.maximum(x, 0)
+        clean = normal(*x.shape, seed=1) * (np.random.default_rng(2).random(x.shape) < density)
+        for number, outlier in enumerate([1e3, 1e4, 1e6, -1e8, 1e19, 1e30] * 2, 1):
+            cotangent, row, column = clean.copy(), -number * 5 % side, -number * 5**number % side
+            cotangent[number % 2, number, row, column : column + 1 + number // 7] = outlier
+            pairs = zip(gradients(layer, x, cotangent), gradients(layer, x, clean), strict=True)
+            for (found, expected), (_, usual) in pairs:
+                reached = abs(expected - usual) > 1e-9
+                assert distance(found[~reached], expected[~reached]) < TOLERANCE, outlier
+                assert distance(found, expected) < TOLERANCE, outlier
+
+
+def test_winograd_gives_zeros_where_a_window_holds_nothing_else():
+    with settings.environment("avx2", checking=False):
+        layer, x, weight = convolution(32, 3, 18)
+        x *= np.random.default_rng(0).random((2, 1, 18, 18)) < 0.1
+        x[1, :, ::4, ::5] *= 1e-25  # whose squares underflow
+        expected = torch.conv2d(torch.tensor(x).double(), weight, padding="same").numpy()
+        np.testing.assert_array_equal(layer(x) == 0, expected == 0)
+
+
 def test_paired_products_keep_an_outlier_within_its_row():
     layer, x = nn.Linear(515, bias=False), normal(301, 517)
     x[range(len(OUTLIERS)), range(len(OUTLIERS))] = OUTLIERS

@@ -46,7 +46,7 @@ class Convolution(_Filtering):
         )
 
     def gradient(self, cotangent: Tensor, y: Tensor, x: Tensor, weight: Tensor) -> list[Tensor]:
-        backwards = TransposedConvolution(self.windows, self.groups, x.shape[1:3], True)
+        backwards = TransposedConvolution(self.windows, self.groups, x.shape[1:3])
         return [
             backwards(cotangent, weight),
             ConvolutionWeightGradient(self.windows, self.groups)(x, cotangent),
@@ -58,8 +58,6 @@ class TransposedConvolution(_Filtering):
     """The adjoint of `Convolution` on images of `extents`: its gradient towards the input."""
 
     extents: tuple[int, ...]
-    of_gradient: bool = False
-    """Whether the input is a cotangent, whose cells differ in scale by nature."""
 
     def infer(self, y: Tensor, weight: Tensor) -> Spec:
         shape = (y.shape[0], *self.extents, weight.shape[2] * self.groups)

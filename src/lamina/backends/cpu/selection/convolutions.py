@@ -14,7 +14,6 @@ from lamina.backends.cpu.kernels.geometry import POINT
 from lamina.backends.cpu.kernels.planar import PlanarConvolution
 from lamina.backends.cpu.kernels.winograd import choice as winograd
 from lamina.backends.cpu.kernels.winograd.lattice import Lattice
-from lamina.backends.cpu.kernels.winograd.tiles import NON_FINITE, OUTLIERS
 from lamina.backends.cpu.selection.products import (
     Setting,
     product,
@@ -53,7 +52,7 @@ def convolution(setting: Setting, x: Tensor, weight: Tensor, windows: Windows, g
             rows = weight.reshape(first[0].size, -1, depth, outputs).transpose(0, 2, 1, 3)
             shares = convolution(setting, x, rows.reshape(len(rows), 1, depth, -1), first, 1)
             return Slide(SHIFTED, second)(shares)[0]
-        if (y := _transformed(setting, x, weight, windows, OUTLIERS)) is not None:
+        if (y := _transformed(setting, x, weight, windows)) is not None:
             return y
     if groups == 1 and depth >= target.lanes:
         pixels, matrix = math.prod(slid_shape(windows, x.shape, 1)), weight.reshape(-1, outputs)
@@ -88,9 +87,8 @@ def transposed(setting: Setting, y: Tensor, weight: Tensor, operator: Transposed
         down, across = (
             w._replace(before=w.span - 1 - w.before, after=w.span - 1 - w.after) for w in windows
         )
-        guard = NON_FINITE if operator.of_gradient else OUTLIERS
         mirror = Slice((*[range(size)[::-1] for size in sizes], range(depth), range(outputs)))
-        x = _transformed(setting, y, flipped(mirror(weight)), (down, across), guard)
+        x = _transformed(setting, y, flipped(mirror(weight)), (down, across))
         if x is not None:
             return x
     taps = weight.reshape(math.prod(sizes), depth, groups, -1).transpose(2, 0, 3, 1)
@@ -120,7 +118,7 @@ def _narrow(
     return POINT, windows
 
 
-def _transformed(setting: Setting, x: Tensor, weight: Tensor, windows: Windows, guard: str) -> Any:
+def _transformed(setting: Setting, x: Tensor, weight: Tensor, windows: Windows) -> Any:
     """A convolution in planes or by Winograd, or None if neither pays."""
     target = setting.target
     overread = 4 * (4 * target.lanes + windows[1].span)
@@ -134,7 +132,7 @@ def _transformed(setting: Setting, x: Tensor, weight: Tensor, windows: Windows, 
     lattice = Lattice(x.shape, windows)
     rival = sparse_cycles(setting, x, weight, math.prod(slid_shape(windows, x.shape, 1)))
     grids = lattice.split(x)
-    y = winograd.convolve(target, grids, weight, lattice.dense, setting.fixed, guard, rival)
+    y = winograd.convolve(target, grids, weight, lattice.dense, setting.fixed, rival)
     return y if y is None else lattice.merged(y)
 
 

@@ -70,13 +70,7 @@ def _best(
 
 
 def convolve(
-    target: Target,
-    x: Tensor,
-    weights: Tensor,
-    windows: Windows,
-    fixed: bool,
-    guard: str,
-    rival: float,
+    target: Target, x: Tensor, weights: Tensor, windows: Windows, fixed: bool, rival: float
 ) -> Tensor | None:
     scheme = _best(target, x.shape, weights.shape[3], windows, fixed, rival)
     if scheme is None:
@@ -100,7 +94,7 @@ def convolve(
         and (tiles < 4 * capacity or rereading > 3 * (channels + columns))
     )
     banded = staged and not fixed and 4 * planes.size > 12 * target.level2
-    operator = WinogradConvolution(scheme, phases, windows, columns, guard, staged, width)
+    operator = WinogradConvolution(scheme, phases, windows, columns, staged, width)
     y: Tensor = operator(x, weights) if banded else operator(x, weights, planes)
     return y
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from lamina.backends.cpu.buffers import Strided, runtime
 from lamina.backends.cpu.calls import Builder, item_count, scratch
-from lamina.backends.cpu.control import local, loop, tail_of, unravel, vectors, when
+from lamina.backends.cpu.control import local, loop, set_bits, tail_of, unravel, vectors, when
 from lamina.backends.cpu.kernels import loops, matmul
 from lamina.backends.cpu.kernels.blocking import Split
 from lamina.backends.cpu.kernels.formula import Patch
@@ -25,12 +25,13 @@ from lamina.backends.cpu.kernels.tile import (
     tallest_tile,
 )
 from lamina.backends.cpu.kernels.winograd import stages
+from lamina.backends.cpu.kernels.winograd.guard import UNSAFE, transform_input
 from lamina.backends.cpu.kernels.winograd.phases import Phases
 from lamina.backends.cpu.kernels.winograd.scheme import Scheme, sandwich, strided
 from lamina.backends.cpu.kernels.winograd.tiles import Planes, Tiling, tile_count, tiling
-from lamina.backends.cpu.language import Index, Pointer, Value, least, vector_lanes
+from lamina.backends.cpu.language import Index, Pointer, Value, least, select, vector_lanes
 from lamina.backends.cpu.target import Target
-from lamina.ir.dtypes import BOOL, FLOAT
+from lamina.ir.dtypes import FLOAT, INT
 from lamina.ir.primitives.movement import along
 from lamina.ir.primitives.windows import Windows, slid_shape
 from lamina.ir.tensor import Shape, Spec, Tensor
@@ -124,7 +125,7 @@ class Outputs(NamedTuple):
         place: Place,
         products: Pointer,
         stride: int,
-        unsafe: Value,
+        verdict: Value,
         part: Index,
         span: tuple[Index, Index, int | None],
     ) -> None:
@@ -137,8 +138,12 @@ class Outputs(NamedTuple):
         for offset, count in vectors(columns, tail=tail):
             for pixel, value in sandwich(matrix, strided(products + offset, stride)):
                 (results + pixel * lanes).store(value)
-            with when(unsafe):
-                self._convolve_directly(place, first + offset, results)
+            with when(verdict.differs(0)):
+                with when(verdict.equals(UNSAFE)):
+                    self._convolve_directly(place, first + offset, results)
+                for output in set_bits(select(verdict.equals(UNSAFE), 0, verdict)):
+                    blank = results + output * lanes
+                    blank.store(blank.load() * 0.0 + 0.0)  # a weight that is NaN still shows
             with self.epilogue.column(part, first + offset, count) as finish:
                 for y, x in within_block((step, step), extents, self.epilogue.formula.cost):
                     finish(origin + y * tiles.width + x, (results + (y * step + x) * lanes).load())
@@ -180,7 +185,6 @@ class Outputs(NamedTuple):
 def winograd(
     item: Value,
     outputs: Outputs,
-    guard: str,
     weights: Panels,
     plane_stride: int,
     shape: TileShape,
@@ -196,7 +200,7 @@ def winograd(
     inward, outward = Planes.holding(scheme, channels), Planes.holding(scheme, weights.width)
     inputs = scratch()
     products = inputs + capacity * inward.tile
-    unsafe, panel_count = local(capacity, BOOL), divide_up(columns, weights.width)
+    verdicts, panel_count = local(capacity, INT), divide_up(columns, weights.width)
     outputs.epilogue.begin(item, 0, columns, tail_of(columns))
     _, low, high = split.locate(item)  # in whole register tiles
     block = divide_up(high - low, divide_up(high - low, capacity // shape.rows)) * shape.rows
@@ -204,7 +208,7 @@ def winograd(
     for first in loop(low * shape.rows, last, block):
         end = least(first + block, last)
         for index, place in tiles.places(first, end):
-            unsafe[index] = tiles.transform(place, inward.at(inputs, index), inward, guard)
+            verdicts[index] = transform_input(tiles, place, inward.at(inputs, index), inward)
         steps = divide_up(end - first, shape.rows) * (panel_count * scheme.planes * channels)
         images = outputs.streams(first, end, steps)
         for panel in loop(0, panel_count):
@@ -218,8 +222,8 @@ def winograd(
                         tile.accumulate(channels, rows, right, weights.width, streams)
                         tile.store(outward.at(products, top, plane), outward.tile)
             for index, place in tiles.places(first, end):
-                sums = outward.at(products, index)
-                outputs.finish(place, sums, outward.plane, unsafe[index], item, weights.span(panel))
+                sums, span = outward.at(products, index), weights.span(panel)
+                outputs.finish(place, sums, outward.plane, verdicts[index], item, span)
 
 
 def output_stage(
@@ -227,7 +231,7 @@ def output_stage(
     outputs: Outputs,
     products: Pointer,
     layout: Planes,
-    unsafe: Pointer,
+    verdicts: Pointer,
     total: Index,
     per_item: Index,
 ) -> None:
@@ -236,7 +240,7 @@ def output_stage(
     first = item * per_item
     for index, place in outputs.tiles.places(first, least(first + per_item, total)):
         sums = products + (first + index) * layout.tile
-        outputs.finish(place, sums, layout.plane, unsafe[first + index], item, span)
+        outputs.finish(place, sums, layout.plane, verdicts[first + index], item, span)
 
 
 def block_capacity(target: Target, scheme: Scheme, channels: int, width: int) -> int:
@@ -255,7 +259,6 @@ class WinogradConvolution(Producer):
     phases: Phases
     windows: Windows
     columns: int
-    guard: str
     staged: bool
     width: int
 
@@ -326,7 +329,6 @@ class WinogradConvolution(Producer):
                 cycles,
                 flops,
                 outputs=Outputs(tiles, self.phases, weights, patch),
-                guard=self.guard,
                 weights=right._replace(columns=self.columns),
                 plane_stride=planes.strides[0],
                 shape=shape,
@@ -348,7 +350,7 @@ class WinogradConvolution(Producer):
         channels = tiles.source.channels
         assert isinstance(channels, int)
         inputs, layout = stages.empty_planes(self.scheme, total, channels)
-        unsafe = stages.transform_inputs(builder, tiles, total, self.guard, inputs, layout)
+        verdicts = stages.transform_inputs(builder, tiles, total, inputs, layout, False)
         products, layout = stages.empty_planes(self.scheme, total, self.columns)
         for span, planes in bands:
             lanes = builder.target.narrowed(len(span)).lanes  # those that the product will use
@@ -367,6 +369,6 @@ class WinogradConvolution(Producer):
                 outputs=Outputs(tiles, self.phases, weights, patch),
                 products=products.address,
                 layout=layout,
-                unsafe=unsafe.address,
+                verdicts=verdicts.address,
                 **bounds,
             )

@@ -20,10 +20,10 @@ from lamina.backends.cpu.kernels.tile import (
     tile_shape,
 )
 from lamina.backends.cpu.kernels.winograd import stages
+from lamina.backends.cpu.kernels.winograd.guard import CotangentGuard
 from lamina.backends.cpu.kernels.winograd.scheme import Scheme, sandwich, strided
 from lamina.backends.cpu.kernels.winograd.tiles import (
     BAND,
-    OUTLIERS,
     Planes,
     Square,
     Tiling,
@@ -63,9 +63,9 @@ class Operands(NamedTuple):
         assert isinstance(inward, int) and isinstance(outward, int)
         return inward, outward
 
-    def transform_cotangent(self, place: Place, planes: Pointer, layout: Planes) -> None:
-        square = Square(self.cotangent, *place, self.padding)
-        square.transform(self.tiles.scheme.output_matrix.T, planes, layout)
+    def slopes(self, place: Place) -> Square:
+        """The cotangents of a tile's outputs."""
+        return Square(self.cotangent, *place, self.padding)
 
     def write(self, sums: "Sums", rows: Span, columns: Span, gradient: Pointer) -> None:
         """`Gᵀ sums G`, for the input channels in `rows` and the outputs in `columns`."""
@@ -77,19 +77,23 @@ class Operands(NamedTuple):
                 for tap, value in sandwich(matrix, planes):
                     (sink + tap * channels * outputs).store(value, count)
 
-    def add_directly(self, place: Place, rows: Span, columns: Span, gradient: Pointer) -> None:
-        """Add the share of an unsafe tile, whose planes were zeroed."""
+    def add_directly(
+        self, place: Place, verdict: Value, rows: Span, columns: Span, gradient: Pointer
+    ) -> None:
+        """Add the shares of the outputs in `verdict`, which the planes leave out."""
         tiles, taps, (channels, outputs) = self.tiles, self.tiles.scheme.taps, self.channels
         square, (image, top, left) = tiles.read(place), place
         height, width = tiles.outputs(place)
         for _, (i, j, y, x) in counting(0, taps * taps * height * width, [0, taps, height, width]):
-            (pixel,) = square.pixels([y + i], [x + j])
-            slopes = self.cotangent.at(image, top + y, left + x) + columns.first
-            for channel in loop(rows.first, rows.first + rows.size):
-                line = gradient + ((i * taps + j) * channels + channel) * outputs + columns.first
-                for column, count in vectors(columns.size, tail=tail_of(outputs)):
-                    slope, cell = (slopes + column).load(count), line + column
-                    cell.store(fma(pixel[channel], slope, cell.load(count)), count)
+            with when((verdict >> y * tiles.scheme.outputs + x & 1).differs(0)):
+                (pixel,) = square.pixels([y + i], [x + j])
+                slopes = self.cotangent.at(image, top + y, left + x) + columns.first
+                tap = gradient + (i * taps + j) * channels * outputs + columns.first
+                for channel in loop(rows.first, rows.first + rows.size):
+                    line = tap + channel * outputs
+                    for column, count in vectors(columns.size, tail=tail_of(outputs)):
+                        slope, cell = (slopes + column).load(count), line + column
+                        cell.store(fma(pixel[channel], slope, cell.load(count)), count)
 
 
 class Sums:
@@ -149,15 +153,16 @@ def winograd_gradient(
     slopes = inward.at(inputs, block)
     direct, unsafe = outward.at(slopes, block), Variable(literal(0, BOOL))
     _clear(direct, weights)
-    last = least((item + 1) * per_item, total)
+    last, guard = least((item + 1) * per_item, total), CotangentGuard(tiles)
     for first in loop(item * per_item, last, block):
         end = least(first + block, last)
         for index, place in tiles.places(first, end):
-            planes = inward.at(inputs, index)
-            with when(stages.transform_input(tiles, place, planes, inward, OUTLIERS)):
-                operands.add_directly(place, *everything, direct)
+            verdict = stages.transform_for_gradient(tiles, place, inward.at(inputs, index), inward)
+            planes = outward.at(slopes, index)
+            verdict |= guard.transform(operands.slopes(place), place, planes, outward)
+            with when(verdict.differs(0)):
+                operands.add_directly(place, verdict, *everything, direct)
                 unsafe.value = literal(1, BOOL)
-            operands.transform_cotangent(place, outward.at(slopes, index), outward)
         steps = scheme.planes * sums.passes(channels, columns) * (end - first)
         streams = [
             tiles.stream(images.start, images.channels, images, (end, 2 * end - first), steps)
@@ -176,11 +181,18 @@ def winograd_gradient(
 
 
 def cotangent_stage(
-    item: Value, operands: Operands, planes: Pointer, layout: Planes, total: Index, per_item: Index
+    item: Value,
+    operands: Operands,
+    planes: Pointer,
+    layout: Planes,
+    verdicts: Pointer,
+    total: Index,
+    per_item: Index,
 ) -> None:
-    first = item * per_item
+    first, guard = item * per_item, CotangentGuard(operands.tiles)
     for index, place in operands.tiles.places(first, least(first + per_item, total)):
-        operands.transform_cotangent(place, layout.at(planes, first + index), layout)
+        tile = layout.at(planes, first + index)
+        verdicts[first + index] |= guard.transform(operands.slopes(place), place, tile, layout)
 
 
 CHUNK = 64
@@ -194,7 +206,7 @@ def gradient_stage(
     inputs: Pointer,
     slopes: Pointer,
     layout: Planes,
-    unsafe: Pointer,
+    verdicts: Pointer,
     total: Index,
     per_part: Index,
     gradient: Pointer,
@@ -221,8 +233,9 @@ def gradient_stage(
     gradient += part * (scheme.taps**2 * math.prod(extents))
     operands.write(sums, rows, columns, gradient)
     for index, place in operands.tiles.places(first, last):
-        with when(unsafe[first + index]):
-            operands.add_directly(place, rows, columns, gradient)
+        verdict = verdicts[first + index]
+        with when(verdict.differs(0)):
+            operands.add_directly(place, verdict, rows, columns, gradient)
 
 
 @dataclass(frozen=True)
@@ -273,7 +286,7 @@ class WinogradWeightGradient(Native):
         target, scheme, (channels, columns) = builder.target, self.scheme, operands.channels
         inputs, layout = stages.banded_planes(scheme, total, channels)
         slopes, _ = stages.banded_planes(scheme, total, columns)
-        unsafe = stages.transform_inputs(builder, operands.tiles, total, OUTLIERS, inputs, layout)
+        verdicts = stages.transform_inputs(builder, operands.tiles, total, inputs, layout, True)
         cycles = stages.transform_cycles(builder, scheme, total, columns)
         items, bounds = stages.share(cycles, total)
         builder.launch(
@@ -285,6 +298,7 @@ class WinogradWeightGradient(Native):
             operands=operands,
             planes=slopes.address,
             layout=layout,
+            verdicts=verdicts.address,
             **bounds,
         )
         flops = 2 * scheme.planes * total * channels * columns
@@ -299,7 +313,7 @@ class WinogradWeightGradient(Native):
             inputs=inputs.address,
             slopes=slopes.address,
             layout=layout,
-            unsafe=unsafe.address,
+            verdicts=verdicts.address,
             total=runtime(total),
             per_part=runtime(divide_up(total, self.parts)),
             gradient=gradient.address,

@@ -4,39 +4,40 @@ from lamina.backends.cpu.buffers import Strided, runtime
 from lamina.backends.cpu.calls import Builder, item_count
 from lamina.backends.cpu.control import loop, vectors, when
 from lamina.backends.cpu.kernels.geometry import Place
+from lamina.backends.cpu.kernels.winograd.guard import UNSAFE, transform_input
 from lamina.backends.cpu.kernels.winograd.scheme import Scheme
 from lamina.backends.cpu.kernels.winograd.tiles import BAND, Planes, Tiling
-from lamina.backends.cpu.language import Index, Pointer, Value, least, zeros
-from lamina.ir.dtypes import BOOL, FLOAT
+from lamina.backends.cpu.language import Index, Pointer, Value, least, select, zeros
+from lamina.ir.dtypes import FLOAT, INT
 from lamina.rounding import divide_up
 
 
-def transform_input(
-    tiles: Tiling, place: Place, planes: Pointer, layout: Planes, guard: str
-) -> Value:
-    """A tile's planes, or zeros if the tile is unsafe: whoever redoes it directly adds it all."""
-    unsafe = tiles.transform(place, planes, layout, guard)
+def transform_for_gradient(tiles: Tiling, place: Place, planes: Pointer, layout: Planes) -> Value:
+    """A tile's planes, or zeros if the verdict is `UNSAFE`: all of it is then added directly."""
+    unsafe = transform_input(tiles, place, planes, layout).differs(0)
     with when(unsafe):
         for plane in loop(0, tiles.scheme.planes):
             for channel, _ in vectors(tiles.source.channels):
                 layout.at(planes, 0, plane, channel).store(zeros())
-    return unsafe
+    verdict: Value = select(unsafe, UNSAFE, 0)
+    return verdict
 
 
 def input_stage(
     item: Value,
     tiles: Tiling,
-    guard: str,
+    for_gradient: bool,
     total: Index,
     per_item: Index,
     planes: Pointer,
     layout: Planes,
-    unsafe: Pointer,
+    verdicts: Pointer,
 ) -> None:
+    transform = transform_for_gradient if for_gradient else transform_input
     first = item * per_item
     for index, place in tiles.places(first, least(first + per_item, total)):
         tile = planes + (first + index) * layout.tile
-        unsafe[first + index] = transform_input(tiles, place, tile, layout, guard)
+        verdicts[first + index] = transform(tiles, place, tile, layout)
 
 
 def transform_cycles(builder: Builder, scheme: Scheme, total: int, channels: int) -> float:
@@ -65,12 +66,12 @@ def banded_planes(scheme: Scheme, total: int, channels: int) -> tuple[Strided, P
 
 
 def transform_inputs(
-    builder: Builder, tiles: Tiling, total: int, guard: str, planes: Strided, layout: Planes
+    builder: Builder, tiles: Tiling, total: int, planes: Strided, layout: Planes, for_gradient: bool
 ) -> Strided:
-    """Fill `planes` from all tiles. Returns which of them are unsafe."""
+    """Fill `planes` from all tiles. Returns the guard's verdict on each."""
     channels = tiles.source.channels
     assert isinstance(channels, int)
-    unsafe = Strided.empty((total,), BOOL)
+    verdicts = Strided.empty((total,), INT)
     cycles = transform_cycles(builder, tiles.scheme, total, channels)
     items, bounds = share(cycles, total)
     builder.launch(
@@ -80,10 +81,10 @@ def transform_inputs(
         cycles,
         0,
         tiles=tiles,
-        guard=guard,
+        for_gradient=for_gradient,
         planes=planes.address,
         layout=layout,
-        unsafe=unsafe.address,
+        verdicts=verdicts.address,
         **bounds,
     )
-    return unsafe
+    return verdicts

@@ -1,4 +1,4 @@
-"""Reading tiles from images, transforming them, and telling which ones Winograd would spoil."""
+"""Reading tiles from images, and transforming them."""
 
 import functools
 import math
@@ -10,7 +10,7 @@ import numpy as np
 
 from lamina.backends.cpu.buffers import Strided, runtime
 from lamina.backends.cpu.calls import Builder
-from lamina.backends.cpu.control import Variable, counting, local, loop, vectors, when
+from lamina.backends.cpu.control import Variable, counting, vectors
 from lamina.backends.cpu.kernels.geometry import Images, Place, images, padding
 from lamina.backends.cpu.kernels.tile import UNROLLED, Stream
 from lamina.backends.cpu.kernels.winograd.scheme import Scheme, sandwich
@@ -21,22 +21,13 @@ from lamina.backends.cpu.language import (
     as_value,
     emitting,
     fma,
-    greatest,
     least,
     select,
     zeros,
 )
+from lamina.ir.dtypes import BOOL
 from lamina.ir.primitives.windows import Windows, slid_shape
 from lamina.rounding import divide_up, round_up
-
-OUTLIERS, NON_FINITE = "outliers", "non-finite"
-"""What the guard looks for. Cotangents are sparse by nature, so they get only the second."""
-
-LOUDEST = 2048.0
-"""The most energy that a tile may hold, as a multiple of its quietest window's.
-
-Every output carries rounding error in proportion to the whole tile. Even data gives about 4.
-"""
 
 BAND = 64
 """How many channels of each side one item of a large weight gradient takes."""
@@ -84,11 +75,17 @@ class Square(NamedTuple):
                 found.append(select(down & inside, line + x * source.channels, self.padding))
         return found
 
-    def reader(self, size: int) -> Callable[[int, Index, Index], Value]:
-        """`read(pixel, channel, count)` for a square of `size`, whose pixels count row by row."""
+    def reader(self, size: int, omitted: Value | None) -> Callable[[int, Index, Index], Value]:
+        """`read(pixel, channel, count)` for a square of `size`, whose pixels count row by row.
+
+        Those whose bits are set in `omitted` read as zeros.
+        """
         source, target = self.source, emitting.get().target
-        if not target.masks or source.channels > 2 * target.lanes:
+        if omitted is not None or not target.masks or source.channels > 2 * target.lanes:
             pixels = self.pixels(range(size), range(size))
+            if omitted is not None:
+                kept = [(omitted & 1 << number).equals(0) for number in range(len(pixels))]
+                pixels = [select(*pair, self.padding) for pair in zip(kept, pixels, strict=True)]
             return lambda pixel, channel, count: (pixels[pixel] + channel).load(count)
         # Few channels do not repay an address for each pixel: rows get one, and columns a mask.
         across = [as_value(self.left + x).within(source.width) for x in range(size)]
@@ -114,28 +111,29 @@ class Square(NamedTuple):
         energy: Value = total.value.folded(operator.add)
         return energy
 
+    def is_blank(self, y: Index, x: Index) -> Value:
+        """Whether one pixel is all zeros. Its energy cannot tell, because squares underflow."""
+        seen, (pixel,) = Variable(zeros(BOOL)), self.pixels([y], [x])
+        for channel, count in vectors(self.source.channels):
+            seen.value |= (pixel + channel).load(count).differs(0)
+        blank: Value = ~seen.value.any()
+        return blank
+
     def transform(
-        self, matrix: np.ndarray, planes: Pointer, layout: Planes, guard: str | None = None
+        self, matrix: np.ndarray, planes: Pointer, layout: Planes, omitted: Value | None = None
     ) -> Value:
-        """Write `matrix @ square @ matrix.T` to `planes`. Returns the energy that `guard` needs."""
-        size = matrix.shape[1]
-        load = self.reader(size)
+        """Write `matrix @ square @ matrix.T` to `planes`. Returns the square's energy."""
+        load = self.reader(matrix.shape[1], omitted)
         sums = [Variable(zeros()) for _ in range(2)]
 
-        def weighed(number: int, value: Value, counts: bool) -> Value:
-            if counts:
-                total = sums[number % len(sums)]
-                total.value = fma(value, value, total.value)
+        def read(channel: Index, count: Index, number: int) -> Value:
+            value, total = load(number, channel, count), sums[number % len(sums)]
+            total.value = fma(value, value, total.value)
             return value
 
-        def read(channel: Index, count: Index, number: int) -> Value:
-            return weighed(number, load(number, channel, count), guard == OUTLIERS)
-
-        corners = (0, size - 1, size * (size - 1), size * size - 1)  # they see every pixel
         for channel, count in vectors(self.source.channels):
             sink = layout.at(planes, 0, 0, channel)
             for plane, value in sandwich(matrix, functools.partial(read, channel, count)):
-                weighed(plane, value, guard == NON_FINITE and plane in corners)
                 (sink + plane * layout.plane).store(value)
         energy: Value = (sums[0].value + sums[1].value).folded(operator.add)
         return energy
@@ -191,49 +189,6 @@ class Tiling(NamedTuple):
         lead = (self.scheme.size - 2) * images.width  # a tile reaches into the rows below
         pace = (end - first) * stride * (UNROLLED * start.dtype.itemsize) // steps
         return Stream(start + (first + lead) * stride, least(pace, 64), UNROLLED)
-
-    def transform(self, place: Place, planes: Pointer, layout: Planes, guard: str) -> Value:
-        """Write a tile's planes. Returns whether it must be convolved directly instead."""
-        pixels = self.read(place)
-        energy = pixels.transform(self.scheme.input_matrix, planes, layout, guard)
-        unsafe = Variable(~(energy < math.inf))
-        if guard == OUTLIERS:
-            floor = energy * (1 / LOUDEST)
-            with when(self._is_quiet_within(pixels, place, floor)):
-                unsafe.value |= self._has_quiet_window(pixels, place, floor)
-        verdict: Value = unsafe.value
-        return verdict
-
-    def _is_quiet_within(self, pixels: Square, place: Place, floor: Value) -> Value:
-        """The quick test: every window holds one of a few central pixels, or an edge's nearest."""
-        outputs, taps = self.scheme.outputs, self.covered
-        centre = [min(at + taps, outputs) - 1 for at in range(0, outputs, taps)]
-        rows, columns = (
-            [least(greatest(at, pad - start), extent - 1 + pad - start) for at in centre]
-            for start, pad, extent in zip(
-                place[1:],
-                (self.top, self.left),
-                (self.source.height, self.source.width),
-                strict=True,
-            )
-        )
-        return functools.reduce(
-            operator.or_, [pixels.energy(y, x) < floor for y in rows for x in columns]
-        )
-
-    def _has_quiet_window(self, pixels: Square, place: Place, floor: Value) -> Value:
-        size, taps = self.scheme.size, self.covered
-        energies, (height, width) = local(size * size), self.outputs(place)
-        for y in loop(0, size):
-            for x in loop(0, size):
-                energies[y * size + x] = pixels.energy(y, x)
-        found = Variable(floor < floor)
-        for y in loop(0, height):
-            for x in loop(0, width):
-                window = [energies[(y + i) * size + x + j] for i, j in np.ndindex(taps, taps)]
-                found.value |= sum(window[1:], window[0]) < floor
-        verdict: Value = found.value
-        return verdict
 
 
 def tiling(builder: Builder, scheme: Scheme, x: Strided, windows: Windows, covered: int) -> Tiling:
