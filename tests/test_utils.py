@@ -119,6 +119,15 @@ def test_dicts_match_by_key_and_tuples_match_lists():
     assert_same(y, {"a": floats(41), "b": [floats(22), None]})
 
 
+@pytest.mark.parametrize("alpha", [2, 1, -0.1, 1e-35, 1e39])
+def test_a_sum_does_not_depend_on_strides(alpha):
+    x = np.float32([3e38, 1e-3, *np.random.default_rng(0).normal(size=99)])
+    with np.errstate(over="ignore"):
+        expected = np.float32(-x + alpha * np.float64(x))
+    for y in (-x, (-x).repeat(2)[::2]):
+        np.testing.assert_array_equal(utils.recursive_add(y, x, alpha), expected)
+
+
 @pytest.mark.parametrize("dtype", [np.float16, np.float64, np.int8, np.uint64, np.bool_])
 def test_dtypes_are_kept(dtype):
     def zeros():

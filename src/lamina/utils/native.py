@@ -9,9 +9,10 @@ import numpy as np
 from lamina import tables
 from lamina.backends import cpu
 from lamina.backends.cpu.plan import Plan
-from lamina.ir.dtypes import FLOAT
+from lamina.ir.dtypes import DOUBLE, FLOAT
 from lamina.ir.graph import Graph
-from lamina.ir.primitives.leaves import Input
+from lamina.ir.primitives.elementwise import narrowed
+from lamina.ir.primitives.leaves import Float64Input, Input
 from lamina.ir.tensor import Shape
 from lamina.tables import Activity
 
@@ -29,9 +30,9 @@ def add_natively(y: Activity, x: Activity, alpha: float) -> bool:
     if set(map(_dtype, arrays)) != {FLOAT} or not _are_dense_and_apart(arrays):
         return False
     shapes = tuple(map(_shape, targets))
-    if shapes != tuple(map(_shape, sources)) or not 1e-30 < abs(alpha) < 1e30:  # for float32
+    if shapes != tuple(map(_shape, sources)):
         return False
-    _plan(shapes).fill([np.array(alpha, FLOAT), *arrays, *targets])
+    _plan(shapes).fill([np.array(alpha, DOUBLE), *arrays, *targets])
     return True
 
 
@@ -47,6 +48,7 @@ def _are_dense_and_apart(arrays: list[np.ndarray]) -> bool:
 
 @functools.lru_cache(32)
 def _plan(shapes: tuple[Shape, ...]) -> Plan:
-    alpha, *arrays = (Input(shape, FLOAT)() for shape in ((), *shapes, *shapes))
-    sums = [y + alpha * x for y, x in zip(arrays, arrays[len(shapes) :], strict=False)]
+    alpha, arrays = Float64Input((), DOUBLE)(), [Input(shape)() for shape in (*shapes, *shapes)]
+    # In float64, as for all other arrays: the term may overflow float32 where the sum does not.
+    sums = [narrowed(y + alpha * x) for y, x in zip(arrays, arrays[len(shapes) :], strict=False)]
     return cpu.compile_graph(Graph([alpha, *arrays], sums), cpu.Workspace())
