@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import lamina as lm
+from lamina.backends.cpu.target import TARGETS
 
 
 def pytest_configure(config):
@@ -17,6 +18,18 @@ def pytest_configure(config):
         config.add_cleanup(folder.cleanup)
         config.add_cleanup(lambda: os.environ.pop("LAMINA_CACHE_DIR", None))
     torch.set_num_threads(1)
+    config.addinivalue_line("markers", "every_target: run once for each LAMINA_TARGET")
+
+
+def pytest_generate_tests(metafunc):
+    if metafunc.definition.get_closest_marker("every_target"):
+        metafunc.fixturenames.insert(0, "chosen_target")
+        metafunc.parametrize("chosen_target", TARGETS, indirect=True)
+
+
+@pytest.fixture
+def chosen_target(request, monkeypatch):
+    monkeypatch.setenv("LAMINA_TARGET", request.param)
 
 
 @pytest.fixture(autouse=True)

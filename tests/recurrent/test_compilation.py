@@ -9,6 +9,8 @@ from lamina import nn
 from lamina.backends.cpu import jit
 from lamina.backends.cpu.calls import Kernel
 
+pytestmark = pytest.mark.every_target
+
 FIRST = [(32, 20), (5, 9), (2, 50), (70, 90)]
 LATER = [(17, 33), (9, 12), (4, 7), (31, 21), (60, 100), (7, 300), (33, 10), (6, 19), (100, 100)]
 """No batch size equals an extent of a weight, for which kernels are specialised."""

@@ -257,9 +257,12 @@ def _launch(
     steps = [1] * len(outer) + [height, width]
     blocks = tuple(divide_up(axis.extent, step) for axis, step in zip(axes, steps, strict=True))
 
-    def access(array: Strided, strides: Sequence[int], hops: Sequence[int]) -> Access:
+    def access(array: Strided, strides: list[int], hops: list[int], folded: int | None) -> Access:
+        blocks = [*map(_varying, hops)]
+        if folded is not None:  # one kernel then writes partial results and final ones
+            strides[folded], blocks[folded] = 0, runtime(hops[folded])
         column = strides[-1] if strides[-1] in (0, 1) else runtime(strides[-1])
-        return Access(array.address, builder.sized(strides[-2]), column, tuple(map(_varying, hops)))
+        return Access(array.address, builder.sized(strides[-2]), column, tuple(blocks))
 
     # A patch folds along one axis only. What is left to fold goes to a partial result.
     inner = {"fold rows": len(axes) - 2, "fold columns": len(axes) - 1}.get(body)
@@ -277,7 +280,7 @@ def _launch(
             finishes.append((passing(LOAD, array.dtype, fold), [array], [final], left, unfinished))
             strides = list(array.strides)
             hops = [s if i == inner else s * steps[i] for i, s in enumerate(strides)]
-        accesses.append(access(array, strides, hops))
+        accesses.append(access(array, strides, hops, inner if fold else None))
 
     total = math.prod(blocks)
     items = min(items, total)
