@@ -4,9 +4,13 @@ import itertools
 
 import numpy as np
 import pytest
+import torch
+import torch.nn.functional as F
 
 import lamina as lm
 from lamina import nn
+
+pytestmark = pytest.mark.every_target
 
 FLOATS = [np.float32, np.float64]
 
@@ -97,3 +101,66 @@ def test_divisions_of_floats(function, dtype):
 def test_divisions_of_integers(function, dtype):
     limits = np.iinfo(dtype)
     assert_equals_numpy(function, *pairs([0, 1, -1, 7, -7, 60, limits.min, limits.max], dtype))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_random_remainders_are_exact(dtype):
+    random = np.random.default_rng(0)
+    b = (random.normal(size=5000) * 10.0 ** random.integers(-9, 9, 5000)).astype(dtype)
+    quotients = np.logspace(-1, 1.2 * np.finfo(dtype).precision, 5000).astype(dtype)
+    for a in (b * quotients, b * np.rint(quotients), -b * np.rint(quotients)):
+        assert_equals_numpy(np.remainder, a, b)
+        assert_equals_numpy(np.fmod, a, b)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "numpy"])
+@pytest.mark.parametrize(
+    "options", [{}, {"stride": 1, "padding": 1}, {"stride": 2, "padding": 1, "ceil_mode": True}]
+)
+def test_max_pooling_keeps_integers(options, backend):
+    layer = nn.MaxPool(3, **options)
+    steps = np.random.default_rng(0).integers(100, size=(2, 3, 8, 7))
+    expected = F.max_pool2d(torch.tensor(steps).double(), 3, **options).long().numpy()
+    for start in np.int64(-(2**62)), np.int32(2**24), np.uint64(2**63), np.uint8(3), np.int8(-99):
+        found = layer(start + steps.astype(start.dtype), backend=backend)
+        np.testing.assert_array_equal(found, start + expected.astype(start.dtype), strict=True)
+
+
+def test_the_average_of_equal_values_is_that_value():
+    for size in range(1, 64):
+        assert nn.AvgPool((1, size))(np.ones((1, 1, size), np.float32)) == 1
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "n @ np.eye(4, dtype=int), np.einsum('ij,ij->i', n, n % 2), np.dot(n[0], n[1] % 3)",
+        "n.cumsum(1), n.sum(0), n.max(1), n.argmax(1), np.ptp(n, 1), np.trace(n), np.diff(n)",
+        "np.pad(n, 1, constant_values=2**55 + 1), np.pad(n, 1, 'edge'), np.full_like(n, 2**55 + 1)",
+        "np.where(n % 2 == 0, n, 2**55 + 1), np.clip(n, 2**55 + 3, 2**55 + 9), np.maximum(n, n[0])",
+        "np.round(n), np.floor(n), np.trunc(n), abs(-n), np.sign(n), np.fmax(n, 1), n // 7",
+        "np.nansum(n, 0), np.nan_to_num(n), np.select([n % 2 == 1], [n], 2**55 + 1), np.tril(n)",
+        "m > 16777220.5, m == 16777217.0, m <= np.float32(16777220), np.isclose(m, m[0], 0, 0.5)",
+        "np.rint(m).astype(int), m.mean(1).astype(int), (m / 1).astype(int), (m * 0.5).astype(int)",
+    ],
+)
+def test_large_integers_stay_exact(expression):
+    def results(given):
+        return list(eval(expression, {"np": np, **given}))
+
+    steps = np.arange(12).reshape(3, 4) * 5 % 12
+    given = {"n": 2**55 + steps, "m": 2**24 + steps}
+    for found, expected in zip(nn.Identity().map(results)(given), results(given), strict=True):
+        np.testing.assert_array_equal(found, expected, strict=True)
+
+
+def test_sequence_operators_keep_large_integers():
+    n, lengths = 2**55 + np.arange(6).reshape(2, 3), np.array([3, 2])
+
+    def results(given):
+        masked = lm.sequence_mask(*given, axis=1, value=2**55 + 1)
+        return [masked, lm.sequence_last(*given, axis=1), lm.sequence_reverse(*given, axis=1)]
+
+    for found in (results((n, lengths)), nn.Identity().map(results)((n, lengths))):
+        offsets = [(y - 2**55).tolist() for y in found]
+        assert offsets == [[[0, 1, 2], [3, 4, 1]], [2, 4], [[2, 1, 0], [4, 3, 5]]]

@@ -13,6 +13,11 @@ from .moves import EXTENTS, LARGEST, MOVES, Draft
 SPECIALS = (np.nan, np.inf, -np.inf, 0.0, -0.0)
 
 
+def _as_float32(y):
+    """Without a needless cast, which would round what follows from a float64 input."""
+    return y if y.dtype == np.float32 else y.astype(np.float32)
+
+
 class RandomModel(nn.Layer):
     def __init__(self, structure, is_noisy):
         super().__init__()
@@ -35,14 +40,14 @@ class RandomModel(nn.Layer):
             except ShapeError:  # such as a window that does not fit this size
                 continue
             made = made if isinstance(made, list) else [made]
-            draft.pool += [y.astype(np.float32) for y in made if y.size <= LARGEST]
+            draft.pool += [_as_float32(y) for y in made if y.size <= LARGEST]
         draft.begin(f"{self.structure}_results")
         return [draft.pool[-1], *[draft.pick() for _ in range(draft.choose(0, 0, 1, 2))]]
 
     def describe(self):
         return f"{self.data_format}: {', '.join(move.__name__ for move in self.moves)}"
 
-    def inputs(self, size, with_specials):
+    def inputs(self, size, with_specials, dtype):
         """Channels and features follow the structure. The other extents follow `size` too."""
         fixed, free = Random(f"shape {self.structure}"), Random(f"size {self.structure} {size}")
         batch = free.choice([0] + [1, 1, 2, 2, 3, 4, 5] * 3)
@@ -61,7 +66,7 @@ class RandomModel(nn.Layer):
             shape[-1:] = [fixed.choice(EXTENTS)] if rank and fixed.random() < 0.6 else shape[-1:]
         generator = np.random.default_rng(free.getrandbits(32))
         other = [1 if fixed.random() < 0.3 else extent for extent in shape]
-        x, other = (np.asarray(generator.standard_normal(s), np.float32) for s in (shape, other))
+        x, other = (np.asarray(generator.standard_normal(s), dtype) for s in (shape, other))
         if with_specials and x.size:
             for position in generator.integers(x.size, size=free.choice([1, 1, 2, 5])):
                 x.flat[position] = free.choice(SPECIALS)

@@ -94,6 +94,7 @@ UNARY = (
     lambda x: np.sqrt(abs(x) + 0.25),
     lambda x: np.log(x * x + 0.5),
     lambda x: np.log1p(abs(x)),
+    lambda x: np.log2(x * x + 0.5) - np.log10(abs(x) + 2),
     lambda x: np.exp(-abs(x)),
     lambda x: np.expm1(np.clip(x, -3, 2)),
     lambda x: np.where(np.isfinite(x), x, 0.5),
@@ -112,6 +113,7 @@ INTEGER = (
     *(np.add, np.subtract, np.multiply, np.floor_divide, np.remainder, np.maximum, np.minimum),
     *(np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.less, np.less_equal, np.equal),
     lambda a, b: abs(-a) + ~b,
+    lambda a, b: a ** (b & 15),
     lambda a, b: a.max(-1, keepdims=True) + b.sum(0) - a.min(),
     lambda a, b: np.cumsum(a, -1).T.reshape(a.shape) - b,
 )
@@ -145,6 +147,20 @@ def integers(draft, x):
     a, b = ranked(a, max(a.ndim, 1)), np.flip(ranked(b, max(b.ndim, 1)), -1) // 3
     result = draft.choose(*INTEGER)(a, b)
     return draft.inputs["x"] + (result.astype(np.int64) % 7).astype(np.float32) * 0.25
+
+
+def in_float64(draft, x):
+    """Any other move, after a cast."""
+    move = draft.choose(
+        unary, binary, reduction, along_axis, layer_norm, joining, gathering, linear
+    )
+    return move(draft, x.astype(np.float64))
+
+
+def timestamps(draft, x):
+    """Large integers, which are narrowed only after the arithmetic."""
+    whole, scale = draft.inputs["whole"], draft.choose(0.5, 1 / 3)
+    return draft.inputs["x"] + ((whole + 1_700_000_000) * scale - 1.7e9 * scale) / 100
 
 
 def noise(draft, x):
@@ -518,7 +534,9 @@ COMMON = {
     **dict.fromkeys([unary, binary], 5),
     **dict.fromkeys([reduction, transposition, reshaping, slicing, joining, linear], 2),
     **dict.fromkeys([along_axis, splitting, broadcasting, padding, gathering, product], 1),
-    **dict.fromkeys([long_formula, integers, noise, python, layer_norm], 0.5),
+    **dict.fromkeys(
+        [long_formula, integers, noise, python, layer_norm, in_float64, timestamps], 0.5
+    ),
     head: 1.5,
 }
 MOVES = {

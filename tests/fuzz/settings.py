@@ -51,6 +51,11 @@ def without_passes():
     )
 
 
+def without_widening():
+    """For the reference, which computes everything in float64 anyway."""
+    return replaced((backends, "keep_precision", lambda graph: graph))
+
+
 def finely_cut():
     """Small graphs are shared among threads as large ones are."""
     return replaced((calls, "ITEM_CYCLES", 100), (plan, "WAKING_CYCLES", 0))

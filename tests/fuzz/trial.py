@@ -52,14 +52,15 @@ class Trial:
         lm.seed(structure)
         self.model = RandomModel(structure, is_noisy=self.task != "step")
         self.has_specials = free.random() < 0.25
-        self.x = self.model.inputs(size, self.has_specials)
+        self.dtype = fixed.choice([np.float32, np.float32, np.float64])
+        self.x = self.model.inputs(size, self.has_specials, self.dtype)
         if self.task == "step" and not all(array.size for array in self.x.values()):
             self.task = "gradients"  # an empty batch has no loss
         self.generator = np.random.default_rng(free.getrandbits(32))
 
     def __str__(self):
         options = "".join(f", {option.__name__}" for option in self.options)
-        shape, model = self.x["x"].shape, self.model.describe()
+        shape, model = f"{self.x['x'].dtype}{list(self.x['x'].shape)}", self.model.describe()
         return f"{self.task} on {self.target} in {self.mode.value}{options}; {shape} {model}"
 
     def run(self):
@@ -77,7 +78,7 @@ class Trial:
                 found = self.compiled()
             rewritten = self.called("numpy") if self.has_specials else {}
             self.model.structure += 0  # so that the reference is traced anew
-            with settings.without_passes():
+            with settings.without_passes(), settings.without_widening():
                 return self.judged(found, rewritten)
 
     def state(self):
@@ -116,7 +117,7 @@ class Trial:
     def called(self, backend):
         """All that the call gives and changes, by name."""
         self.reset()
-        wide = np.float64 if backend == "numpy" else np.float32
+        wide = np.float64 if backend == "numpy" else self.dtype
         x, cotangents = tables.map_leaves(
             lambda a: a.astype(wide) if a.dtype.kind == "f" else a, (self.x, self.cotangents)
         )

@@ -1,5 +1,6 @@
 """The passes that every back end shares."""
 
+import math
 from operator import is_
 from typing import Any
 
@@ -95,6 +96,8 @@ def _tiled(total: Tensor, pieces: dict[Tensor, list[Tensor]]) -> Tensor:
 
 _IDENTITIES = {"multiply": (1, (0, 1)), "divide": (1, (1,)), "subtract": (0, (1,))}
 """The operand that a function ignores, and on which sides."""
+_LOGARITHMS: dict[float | None, str] = {math.log(2): "log2", math.log(10): "log10"}
+"""What a logarithm over each divisor is. As one function, it is exact at the base's powers."""
 
 
 def _simplified(node: Node, inputs: list[Tensor]) -> Any:
@@ -108,6 +111,9 @@ def _simplified(node: Node, inputs: list[Tensor]) -> Any:
     for side in sides:
         if scalar_value(narrow[side]) == identity:
             return broadcast(narrow[1 - side], shape)
+    logarithm = node.operator.function == "divide" and _LOGARITHMS.get(scalar_value(narrow[1]))
+    if logarithm and narrow[0].node.operator == Elementwise("log"):
+        return broadcast(Elementwise(logarithm)(*narrow[0].node.inputs), shape)
     if all(map(is_, narrow, inputs)):
         return node.on(inputs)
     return broadcast(node.operator(*narrow), shape)

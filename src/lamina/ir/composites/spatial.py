@@ -7,14 +7,16 @@ from typing import Any, ClassVar, TypeAlias
 import numpy as np
 
 from lamina.errors import ArgumentError, ShapeError
+from lamina.ir import dtypes
 from lamina.ir.composite import Composite
 from lamina.ir.composites.basic import StopGradient, per_channel
 from lamina.ir.options import Pair, pair, whole
 from lamina.ir.primitives.convolution import Convolution, TransposedConvolution
-from lamina.ir.primitives.elementwise import as_float
-from lamina.ir.primitives.movement import inverse, pad, transpose
+from lamina.ir.primitives.elementwise import as_float, cast, where
+from lamina.ir.primitives.movement import Concatenate, Slice, along, full, inverse, pad, transpose
 from lamina.ir.primitives.pooling import MaxPool, SumPool
-from lamina.ir.primitives.windows import Window, Windows
+from lamina.ir.primitives.reduction import neutral
+from lamina.ir.primitives.windows import Window, Windows, slid_shape
 from lamina.ir.tensor import Tensor
 
 Padding: TypeAlias = Pair | str
@@ -80,6 +82,8 @@ class Spatial(Channelled):
     """An operator on a batch of images, or on a single one."""
 
     spatial_axes: ClassVar[str] = "HW"
+    takes_any_type: ClassVar[bool] = False
+    """Whether `on_images` gets integers and booleans as they are, and not as floats."""
 
     def channel_axis(self, x: Tensor) -> int:
         first = self.data_format == "NCHW"
@@ -91,7 +95,7 @@ class Spatial(Channelled):
     def expand(self, x: Tensor, *parameters: Any) -> Tensor:
         axis = self.channel_axis(x)
         order = (*[other for other in range(x.ndim) if other != axis], axis)
-        images = transpose(as_float(x), order)
+        images = transpose(x if self.takes_any_type else as_float(x), order)
         single = x.ndim == len(self.spatial_axes) + 1
         try:
             y = self.on_images(images.reshape(1, *images.shape) if single else images, *parameters)
@@ -266,9 +270,29 @@ class _Pooling(Spatial):
 class SpatialMaxPooling(_Pooling):
     """Padding never wins, NaN always does, and the first maximum takes the gradient."""
 
+    takes_any_type = True
+
     def on_images(self, x: Tensor) -> Tensor:
-        largest: Tensor = MaxPool(self.windows(x)[1])(x)[0]
-        return largest
+        return window_maxima(x, self.windows(x)[1])
+
+
+def window_maxima(x: Tensor, windows: Windows) -> Tensor:
+    """Max pooling of [batch, height, width, channels], exactly and in the type of `x`."""
+    if np.can_cast(x.dtype, dtypes.FLOAT):
+        return cast(MaxPool(windows)(cast(x, dtypes.FLOAT))[0], x.dtype)
+    shape, lowest = slid_shape(windows, x.shape, x.shape[3]), neutral("maximum", x.dtype)
+    for axis, window in ((2, windows[1]), (1, windows[0])):  # so that the first maximum wins
+        if window.before or window.after:
+            before, after = (
+                full((*x.shape[:axis], cells, *x.shape[axis + 1 :]), lowest, x.dtype)
+                for cells in (window.before, window.after)
+            )
+            x = Concatenate(axis)(before, x, after)
+        spans = [range(x.shape[axis])[window.cells(tap, shape[axis])] for tap in range(window.size)]
+        x, *others = [Slice(along(x.shape, axis, span))(x) for span in spans]
+        for seen in others:
+            x = where((seen <= x) | (x != x), x, seen)
+    return x
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -291,7 +315,7 @@ class SpatialAveragePooling(_Pooling):
         if not self.divide:
             return sums
         counts = np.outer(*map(self._counted, padded, x.shape[1:3], sums.shape[1:3]))[..., None]
-        return sums * (1 / (counts if np.ptp(counts) else int(counts.max())))
+        return sums / (counts if np.ptp(counts) else int(counts.max()))
 
     def _counted(self, window: Window, extent: int, positions: int) -> Any:
         starts = np.arange(positions) * window.stride - window.before

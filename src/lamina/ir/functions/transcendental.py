@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lamina.ir.composites.polar import Arctan2, Hypot
-from lamina.ir.functions.arithmetic import clip, negated_where
+from lamina.ir.functions.arithmetic import negated_where
 from lamina.ir.functions.calls import traces
 from lamina.ir.primitives.elementwise import Domain, apply, as_float, promote, where
 from lamina.ir.tensor import Tensor
@@ -16,24 +16,15 @@ LN2 = math.log(2)
 FAR = 2.0**30
 """From here on, arcsinh and arccosh grow as the logarithm does."""
 
+# ONNX has only this form of the two, and `passes.simplify` makes one function of it.
+traces(np.log2)(lambda x: apply("log", x) / LN2)
+traces(np.log10)(lambda x: apply("log", x) / math.log(10))
+traces(np.exp2)(lambda x: apply("power", 2.0, x))
 traces(np.tan)(lambda x: apply("sin", x) / apply("cos", x))
 traces(np.sinh)(lambda x: (apply("expm1", x) - apply("expm1", -as_float(x))) * 0.5)
 traces(np.cosh)(lambda x: (apply("exp", x) + apply("exp", -as_float(x))) * 0.5)
 traces(np.arctanh)(lambda x: (apply("log1p", x) - apply("log1p", -as_float(x))) * 0.5)
 traces(np.hypot)(lambda a, b: Hypot()(*promote([a, b], Domain.REAL)))
-
-
-def _logarithm(x: Tensor, base: float) -> Tensor:
-    """Measured from the nearest power of `base`, at which it is therefore exact."""
-    x, scale = as_float(x), 1 / math.log(base)
-    most = math.floor(math.log(np.finfo(x.dtype).max) * scale) - 2
-    whole = apply("rint", clip(apply("log", x) * scale, -most, most))
-    return whole + apply("log", x / apply("power", base, whole)) * scale
-
-
-traces(np.log2)(lambda x: _logarithm(x, 2.0))
-traces(np.log10)(lambda x: _logarithm(x, 10.0))
-traces(np.exp2)(lambda x: apply("power", 2.0, x))
 
 
 def _cube_root(x: Tensor) -> Tensor:

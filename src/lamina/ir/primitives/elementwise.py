@@ -88,6 +88,8 @@ FUNCTIONS = {
     "exp": Function(np.exp, Domain.REAL, lambda g, y, x: [g * y]),
     "expm1": Function(np.expm1, Domain.REAL, lambda g, y, x: [g * (y + 1)]),
     "log": Function(np.log, Domain.REAL, lambda g, y, x: [g / x]),
+    "log2": Function(np.log2, Domain.REAL, lambda g, y, x: [g / (x * math.log(2))]),
+    "log10": Function(np.log10, Domain.REAL, lambda g, y, x: [g / (x * math.log(10))]),
     "log1p": Function(np.log1p, Domain.REAL, lambda g, y, x: [g / (1 + x)]),
     "sin": Function(np.sin, Domain.REAL, lambda g, y, x: [g * apply("cos", x)]),
     "cos": Function(np.cos, Domain.REAL, lambda g, y, x: [-g * apply("sin", x)]),

@@ -1,11 +1,14 @@
 """The elementwise functions on vectors."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
 
-from lamina.backends.cpu.control import Variable, forever
+import numpy as np
+
+from lamina.backends.cpu.control import Variable, forever, when
 from lamina.backends.cpu.kernels import transcendental
 from lamina.backends.cpu.language import Value, intrinsic, literal, select
 from lamina.ir.primitives.elementwise import mix_bits
@@ -34,10 +37,23 @@ def _extremum(beats: Callable[[Any, Any], Value]) -> Callable[[Value, Value], Va
     return pick
 
 
+def _fmod(a: Value, b: Value) -> Value:
+    """The exact remainder with the sign of `a`. LLVM's own calls a scalar routine for each lane."""
+    dividend, divisor = abs(a), abs(b)
+    quotient = intrinsic("floor", dividend / divisor)  # one too large, if the division rounded up
+    size = intrinsic("fma", -quotient, divisor, dividend)
+    rest = Variable(intrinsic("copysign", select(size < 0, size + divisor, size), a))
+    is_too_long = (quotient > 2.0 ** np.finfo(a.dtype).nmant) & (divisor > 0)
+    with when((is_too_long | divisor.equals(math.inf)).any()):
+        rest.value = a % b
+    result: Value = rest.value
+    return result
+
+
 def _divided(a: Value, b: Value) -> tuple[Value, Value]:
     """Python's `divmod`. As in NumPy, an integer divided by zero gives zeros."""
     if a.dtype.kind == "f":
-        rest = a % b
+        rest = _fmod(a, b)
         quotient = intrinsic("roundeven", (a - rest) / b)
         quotient = select(b.equals(0), a / b, intrinsic("copysign", quotient, a / b))
         rest = select(rest.equals(0), intrinsic("copysign", rest, b), rest)
@@ -68,6 +84,8 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "exp": transcendental.exp,
     "expm1": transcendental.expm1,
     "log": transcendental.log,
+    "log2": transcendental.log2,
+    "log10": transcendental.log10,
     "log1p": transcendental.log1p,
     "sin": lambda x: transcendental.sine(x, 0.0),
     "cos": lambda x: transcendental.sine(x, 0.5),
@@ -97,6 +115,8 @@ COSTLY = frozenset(
         "exp",
         "expm1",
         "log",
+        "log2",
+        "log10",
         "log1p",
         "sin",
         "cos",

@@ -36,6 +36,8 @@ FORMATS = {
     ),
     DOUBLE: Format(INT, 52, 1023, (0.6931471803691238, 1.9082149292705877e-10), (-746, 710), 40),
 }
+LOG10_2 = 1233 / 4096, 4.605038981195214e-06
+"""Split as `Format.ln2` is, so that `log10` is exact at powers of ten."""
 
 
 def _polynomial(coefficients: Sequence[Any], x: Value) -> Value:
@@ -139,11 +141,27 @@ def _logarithm_of(x: Value, regular: Value) -> Value:
     return result
 
 
-def log(x: Value) -> Value:
-    (m, n), (high, low) = _decomposed(x), FORMATS[x.dtype].ln2
+def _log_parts(x: Value) -> tuple[Value, Value]:
+    """`log m` and `n`, where `x` is `m 2^n`."""
+    m, n = _decomposed(x)
     s = (m - 1.0) / (m + 1.0)
     square = s * s
-    return _logarithm_of(x, fma(n, high, fma(n, low, fma(s * square, _atanh_curve(square), s + s))))
+    return fma(s * square, _atanh_curve(square), s + s), n
+
+
+def log(x: Value) -> Value:
+    (of_m, n), (high, low) = _log_parts(x), FORMATS[x.dtype].ln2
+    return _logarithm_of(x, fma(n, high, fma(n, low, of_m)))
+
+
+def log2(x: Value) -> Value:
+    of_m, n = _log_parts(x)
+    return _logarithm_of(x, fma(of_m, 1 / math.log(2), n))
+
+
+def log10(x: Value) -> Value:
+    (of_m, n), (high, low) = _log_parts(x), LOG10_2
+    return _logarithm_of(x, fma(n, high, fma(n, low, of_m * (1 / math.log(10)))))
 
 
 def log1p(x: Value) -> Value:
