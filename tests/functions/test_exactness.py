@@ -164,3 +164,21 @@ def test_sequence_operators_keep_large_integers():
     for found in (results((n, lengths)), nn.Identity().map(results)((n, lengths))):
         offsets = [(y - 2**55).tolist() for y in found]
         assert offsets == [[[0, 1, 2], [3, 4, 1]], [2, 4], [[2, 1, 0], [4, 3, 5]]]
+
+
+def test_a_cast_to_float16_rounds():
+    halves = np.arange(0, 0x7C01, dtype=np.uint16).view(np.float16).astype(np.float32)
+    x = np.r_[halves, (halves[1:] + halves[:-1]) / 2, halves * 1.0003, 65519, 65520, 1e30, np.nan]
+    x = np.float32([x, -x])
+    assert_equals_numpy(lambda x: x.astype(np.float16).astype(np.float32), x)
+
+
+def test_masks_add_and_multiply_to_masks():
+    a, b = pairs([False, True], bool)
+    for function in np.add, np.multiply, lambda a, b: ~(a * b), lambda a, b: abs(a) + True * b:
+        assert_equals_numpy(function, a, b)
+    assert_equals_numpy(lambda a, b: sum([a, b]), a, b)
+
+
+def test_unsigned_sums_do_not_turn_negative():
+    assert_equals_numpy(np.cumsum, np.array([2**63, 1, 2**62], np.uint64))

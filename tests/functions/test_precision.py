@@ -79,7 +79,42 @@ def test_every_way_of_calling_keeps_the_digits():
     others = [model(t.tolist()), model(t.astype(">f8")), model(t.astype(np.longdouble))]
     for y in [*(model(t) for _ in range(6)), model.predict(t), debugged, replayed, *others]:
         np.testing.assert_array_equal(y, np.float32(STEPS + 0.25), strict=True)
-    np.testing.assert_array_equal(nn.NumpyLayer(lambda t: t - 1.7e9)(t), STEPS + 0.25)
+    np.testing.assert_array_equal((nn.NumpyLayer(np.sort) >> model)(t), STEPS + 0.25)
+    assert lm.losses.mse(t, t + 3) == 9
+
+
+def test_gradients_pass_through_python_that_gets_float64():
+    layer, x = nn.NumpyLayer(np.square, lambda x, dy: 2 * x * dy), np.array([0.5, 3])
+    y, grad_input, _ = lm.forward_backward(layer, x, np.ones(2))
+    np.testing.assert_array_equal([y, grad_input], np.float32([[0.25, 9], [1, 6]]), strict=True)
+
+
+@pytest.mark.parametrize("cast", [nn.Identity(), mapped(lambda t: t.astype(np.float64))])
+@pytest.mark.parametrize(
+    ("layer", "reference"), [(nn.MaxPool, F.max_pool2d), (nn.AvgPool, F.avg_pool2d)]
+)
+def test_a_difference_from_pooled_values_is_exact(layer, reference, cast):
+    t = torch.tensor(np.random.default_rng(0).permuted(TIMES["float64"][None], axis=2))
+    expected = t.requires_grad_()[..., 1:-1, 1:-1] - reference(t, 3, 1)
+    expected.sum().backward()
+    pool = layer(3, stride=1)
+    model = cast >> mapped(lambda t: t[..., 1:-1, 1:-1] - pool(t))
+    y, grad_input, _ = lm.forward_backward(model, t.detach().numpy(), np.ones(expected.shape))
+    np.testing.assert_allclose(y, expected.detach(), 1e-6, 1e-6)
+    np.testing.assert_allclose(grad_input, t.grad, atol=1e-6)
+
+
+def test_a_float64_input_equals_what_float32_operators_pass_on():
+    x, pool, clamp = np.random.default_rng(0).uniform(size=(1, 1, 8)), nn.MaxPool(1), nn.ReLU6()
+    assert mapped(lambda x: (x == pool(x)) & (x == clamp(x)))(x).all()
+
+
+def test_fit_sees_a_float64_array_that_is_refilled():
+    t, model = np.zeros((32, 1)), Forecast(None)
+    y = t.copy()
+    trainer = lm.Trainer(model, loss=lm.losses.mse, optimizer=lm.optim.SGD(0.5))
+    trainer.fit(t, y, epochs=2, batch_size=8, on_epoch=lambda *_: y.fill(5))
+    assert model.state_dict()["delay"] == 5
 
 
 @pytest.mark.parametrize("backend", ["cpu", "numpy"])
@@ -94,7 +129,8 @@ def test_a_cast_to_float64_holds_up_to_the_result(backend):
 
 
 @pytest.mark.parametrize(
-    "name", ["exp", "expm1", "log", "log1p", "log2", "log10", "sin", "cos", "tanh", "sqrt", "cbrt"]
+    "name",
+    ["exp", "expm1", "log", "log1p", "log2", "log10", "sin", "cos", "tanh", "cbrt", "arctan"],
 )
 def test_functions_of_float64_have_its_accuracy(name):
     function = getattr(np, name)

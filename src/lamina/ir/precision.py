@@ -3,25 +3,31 @@
 A trace types such values as float32, as it does every float. This pass gives each tensor that
 follows from them a float64 twin, and computes a node from the twins where rounding its operands
 would change more than its last digit. Twins that no node reads are no part of the new graph, and
-they end at products, windows, recurrences and activations, which so never run in float64.
+they end at products, convolutions, recurrences and activations, which so never run in float64.
 """
 
 from dataclasses import dataclass
 from enum import IntEnum, auto
 
+import numpy as np
+
+from lamina import tables
 from lamina.ir.composites.basic import StopGradient
 from lamina.ir.composites.normalization import Moments, Standardize
+from lamina.ir.composites.pooling import WindowFold
 from lamina.ir.composites.sequences import Rearranged
 from lamina.ir.context import Phase
 from lamina.ir.dtypes import DOUBLE, FLOAT, DType, carried
 from lamina.ir.graph import Graph, Node, Operator
+from lamina.ir.passes import expand
 from lamina.ir.primitives.elementwise import FUNCTIONS, Cast, Domain, Elementwise, cast
 from lamina.ir.primitives.host import GeneralModule
 from lamina.ir.primitives.indexing import Gather, ScatterAdd
 from lamina.ir.primitives.leaves import Constant, Float64Input, Input, Iota, Read
 from lamina.ir.primitives.movement import Concatenate, Pad, Slice, View
+from lamina.ir.primitives.pooling import MaxPool, SumPool
 from lamina.ir.primitives.reduction import Reduce
-from lamina.ir.tensor import Tensor
+from lamina.ir.tensor import Spec, Tensor
 from lamina.tables import Activity
 
 
@@ -48,12 +54,13 @@ _ACTIVATIONS = {"exp", "expm1", "tanh", "sigmoid", "erf"}
 
 def keep_precision(graph: Graph) -> Graph:
     """An expanded graph that takes float64 inputs as they are, and keeps their digits."""
-    if not any(map(_needs_attention, graph.nodes)):
+    if graph.inputs and not any(map(_needs_attention, graph.nodes)):
         return graph
-    widening = _Widening()
+    widening = _Widening(constants_are_data=not graph.inputs)
     graph = graph.rewrite(widening.rule)
     inputs = graph.input_structure.fill(widening.inputs.get(x, x) for x in graph.inputs)
-    return Graph(inputs, graph.result, graph.effects, graph.mode)
+    graph = Graph(inputs, graph.result, graph.effects, graph.mode)
+    return expand(graph) if any(type(n.operator) is WindowFold for n in graph.nodes) else graph
 
 
 def _needs_attention(node: Node) -> bool:
@@ -88,7 +95,9 @@ class _Operand:
 
 
 class _Widening:
-    def __init__(self) -> None:
+    def __init__(self, constants_are_data: bool) -> None:
+        self.constants_are_data = constants_are_data
+        """As they are when a loss is called on arrays."""
         self.known: dict[Tensor, _Operand] = {}
         """By the tensors of the old graph. Any other is rounded."""
         self.inputs: dict[Tensor, Tensor] = {}
@@ -100,8 +109,10 @@ class _Widening:
             self.known.get(old) or _Operand(new, Kind.ROUNDED)
             for old, new in zip(node.inputs, inputs, strict=True)
         ]
-        if isinstance(operator, GeneralModule):
-            return node.on([x.wide if x.kind is Kind.EXACT else x.narrow for x in operands])
+        if isinstance(operator, GeneralModule) and any(x.kind is Kind.EXACT for x in operands):
+            return self._in_python(node, operands)
+        if isinstance(operator, MaxPool | SumPool) and operands[0].kind is Kind.EXACT:
+            return self._pooled(node, operator, operands[0])
         if isinstance(operator, Moments | Standardize) and operands[0].kind is Kind.EXACT:
             return operator(*node.arguments([operands[0].wide, *inputs[1:]]))
         if isinstance(operator, Input | Read | Constant | Iota):
@@ -115,6 +126,26 @@ class _Widening:
         self.known[node.outputs[0]] = result
         return result.narrow
 
+    def _in_python(self, node: Node, operands: list[_Operand]) -> list[Tensor]:
+        """A user's function gets the values unrounded, and so do the readers of its results."""
+        inputs = tuple(x.wide if x.kind is Kind.EXACT else x.narrow for x in operands)
+        specs = [Spec(y.shape, DOUBLE if y.dtype == FLOAT else y.dtype) for y in node.outputs]
+        call = Node(node.operator, inputs, node.argument_structure, specs, node.structure)
+        results = [
+            cast(new, old.dtype) for old, new in zip(node.outputs, call.outputs, strict=True)
+        ]
+        for old, narrow, twin in zip(node.outputs, results, call.outputs, strict=True):
+            if old.dtype == FLOAT:
+                self.known[old] = _Operand(narrow, Kind.EXACT, twin)
+        return results
+
+    def _pooled(self, node: Node, pool: MaxPool | SumPool, x: _Operand) -> list[Tensor]:
+        """The result counts as mixed, so that the float32 kernel serves all but differences."""
+        results = tables.leaves(node.on([x.narrow]))
+        fold = WindowFold("maximum" if isinstance(pool, MaxPool) else "add", pool.windows)
+        self.known[node.outputs[0]] = _Operand(results[0], Kind.MIXED, fold(x.wide))
+        return results
+
     def _leaf(self, node: Node) -> _Operand:
         operator, (x,) = node.operator, node.outputs
         if _is_float64_input(node):
@@ -124,8 +155,15 @@ class _Widening:
             self.inputs[narrow] = given
             return _Operand(narrow, Kind.EXACT, twin)
         if isinstance(operator, Constant) and x.dtype == FLOAT:
-            return _Operand(x, Kind.CONSTANT, Constant(operator.data, x.shape, DOUBLE)())
+            is_data = self.constants_are_data and x.ndim and _loses_digits(operator.evaluate())
+            twin = Constant(operator.data, x.shape, DOUBLE)()
+            return _Operand(x, Kind.EXACT if is_data else Kind.CONSTANT, twin)
         return _Operand(x, Kind.CONSTANT if isinstance(operator, Constant | Iota) else Kind.STORED)
+
+
+def _loses_digits(values: np.ndarray) -> bool:
+    with np.errstate(over="ignore"):
+        return not np.array_equal(values.astype(FLOAT), values, equal_nan=True)
 
 
 def _has_twin(operator: Operator) -> bool:
@@ -189,7 +227,9 @@ def _reads_twins(node: Node, kind: Kind, operands: list[_Operand]) -> bool:
     kinds = {x.kind for x in operands}
     if Kind.MIXED in kinds:
         return not kinds.isdisjoint((Kind.CONSTANT, Kind.EXACT))
-    return any(x.kind is Kind.EXACT and x.narrow.shape == node.outputs[0].shape for x in operands)
+    # The other operand is rounded. If it is the exact one, rounded, the two must compare equal.
+    filling = {x.kind for x in operands if x.narrow.shape == node.outputs[0].shape}
+    return function == "subtract" and Kind.EXACT in filling
 
 
 def _function(node: Node) -> str | None:

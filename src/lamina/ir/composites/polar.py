@@ -11,6 +11,7 @@ import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
 from lamina.ir.composites.basic import Pointwise
+from lamina.ir.dtypes import FLOAT, DType
 from lamina.ir.functions.arithmetic import copysign
 from lamina.ir.functions.logic import isinf, signbit
 from lamina.ir.primitives.elementwise import apply, where
@@ -28,9 +29,10 @@ def _divisor(length: Tensor) -> Tensor:
 
 
 @functools.cache
-def _arctan_coefficients() -> list[float]:
-    """arctan(t) / t on [0, 1] as a polynomial in t², good to 1e-8. Highest power first."""
-    fit = Chebyshev.interpolate(lambda square: np.arctan(square**0.5) / square**0.5, 9, [0, 1])
+def _arctan_coefficients(dtype: DType) -> list[float]:
+    """arctan(t) / t on [0, 1] as a polynomial in t², good to 1e-8 or 1e-13. Highest power first."""
+    degree = 9 if dtype == FLOAT else 17
+    fit = Chebyshev.interpolate(lambda square: np.arctan(square**0.5) / square**0.5, degree, [0, 1])
     return [float(coefficient) for coefficient in fit.convert(kind=Polynomial).coef[::-1]]
 
 
@@ -54,7 +56,7 @@ class Arctan2(Pointwise):
     def expand(self, y: Tensor, x: Tensor) -> Tensor:
         ratio = _ratio(y, x)
         square = ratio * ratio
-        first, second, *others = _arctan_coefficients()
+        first, second, *others = _arctan_coefficients(ratio.dtype)
         series = square * first + second
         for coefficient in others:
             series = series * square + coefficient

@@ -10,13 +10,13 @@ from lamina.errors import ArgumentError, ShapeError
 from lamina.ir import dtypes
 from lamina.ir.composite import Composite
 from lamina.ir.composites.basic import StopGradient, per_channel
+from lamina.ir.composites.pooling import WindowFold
 from lamina.ir.options import Pair, pair, whole
 from lamina.ir.primitives.convolution import Convolution, TransposedConvolution
-from lamina.ir.primitives.elementwise import as_float, cast, where
-from lamina.ir.primitives.movement import Concatenate, Slice, along, full, inverse, pad, transpose
+from lamina.ir.primitives.elementwise import as_float, cast
+from lamina.ir.primitives.movement import inverse, pad, transpose
 from lamina.ir.primitives.pooling import MaxPool, SumPool
-from lamina.ir.primitives.reduction import neutral
-from lamina.ir.primitives.windows import Window, Windows, slid_shape
+from lamina.ir.primitives.windows import Window, Windows
 from lamina.ir.tensor import Tensor
 
 Padding: TypeAlias = Pair | str
@@ -273,26 +273,11 @@ class SpatialMaxPooling(_Pooling):
     takes_any_type = True
 
     def on_images(self, x: Tensor) -> Tensor:
-        return window_maxima(x, self.windows(x)[1])
-
-
-def window_maxima(x: Tensor, windows: Windows) -> Tensor:
-    """Max pooling of [batch, height, width, channels], exactly and in the type of `x`."""
-    if np.can_cast(x.dtype, dtypes.FLOAT):
-        return cast(MaxPool(windows)(cast(x, dtypes.FLOAT))[0], x.dtype)
-    shape, lowest = slid_shape(windows, x.shape, x.shape[3]), neutral("maximum", x.dtype)
-    for axis, window in ((2, windows[1]), (1, windows[0])):  # so that the first maximum wins
-        if window.before or window.after:
-            before, after = (
-                full((*x.shape[:axis], cells, *x.shape[axis + 1 :]), lowest, x.dtype)
-                for cells in (window.before, window.after)
-            )
-            x = Concatenate(axis)(before, x, after)
-        spans = [range(x.shape[axis])[window.cells(tap, shape[axis])] for tap in range(window.size)]
-        x, *others = [Slice(along(x.shape, axis, span))(x) for span in spans]
-        for seen in others:
-            x = where((seen <= x) | (x != x), x, seen)
-    return x
+        _, windows = self.windows(x)
+        if np.can_cast(x.dtype, dtypes.FLOAT):
+            return cast(MaxPool(windows)(cast(x, dtypes.FLOAT))[0], x.dtype)
+        largest: Tensor = WindowFold("maximum", windows)(x)
+        return largest
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -311,7 +296,8 @@ class SpatialAveragePooling(_Pooling):
             window.size == extent and window.before == 0 and window.positions(extent) == 1
             for window, extent in zip(extended, x.shape[1:3], strict=True)
         )
-        sums: Tensor = x.sum((1, 2), keepdims=True) if is_global else SumPool(extended)(x)
+        pool = WindowFold("add", extended) if x.dtype == dtypes.DOUBLE else SumPool(extended)
+        sums: Tensor = x.sum((1, 2), keepdims=True) if is_global else pool(x)
         if not self.divide:
             return sums
         counts = np.outer(*map(self._counted, padded, x.shape[1:3], sums.shape[1:3]))[..., None]

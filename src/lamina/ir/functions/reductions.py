@@ -34,7 +34,7 @@ def as_dtype(x: Tensor, dtype: Any) -> Tensor:
 def _terms(x: Tensor, dtype: Any) -> Tensor:
     """`x` in a type that holds its sums and products."""
     x = as_dtype(x, dtype)
-    return x if x.dtype.kind == "f" else cast(x, dtypes.INT)
+    return x if x.dtype.kind == "f" or x.dtype == np.uint64 else cast(x, dtypes.INT)
 
 
 @traces(np.sum)

@@ -34,7 +34,9 @@ class GeneralModule(HostCall):
         sample = tables.map_leaves(lambda t: np.full(t.shape, t.dtype.kind == "f", t.dtype), x)
         with np.errstate(all="ignore"):
             result = tables.map_leaves(dtypes.numeric_array, self.forward(sample))
-        return tables.map_leaves(lambda y: Spec(y.shape, dtypes.canonical(y.dtype)), result)
+        is_wide = any(tensor.dtype == dtypes.DOUBLE for tensor in tables.leaves(x))
+        held_as = dtypes.carried if is_wide else dtypes.canonical
+        return tables.map_leaves(lambda array: Spec(array.shape, held_as(array.dtype)), result)
 
     def evaluate(self, x: Activity) -> Activity:
         return self.forward(tables.map_leaves(np.array, x))
