@@ -349,3 +349,15 @@ def test_an_unsupported_model_has_status_3_and_a_line_for_each_node(files, lamin
     assert lamina("info", "m.onnx") == 3
     lines = capsys.readouterr().err.splitlines()
     assert [line.split(":")[0] for line in lines] == ["lamina", "  Det 'd'", "  NonZero 'y'"]
+
+
+def test_run_keeps_doubles_and_feeds_an_initialiser(lamina, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = "(double[2] x, double[1] start) => (double[2] y) { y = Sub(x, start) }"
+    onnx.save(parsed(text, start=np.array([1.7e9])), "model.onnx")
+    np.save("x.npy", 1.7e9 + np.array([1, 2.5]))
+    np.save("start.npy", np.array([1.7e9 + 1]))
+    for fed, expected in (([], [1, 2.5]), (["start=start.npy"], [0, 1.5])):
+        assert not lamina("run", "model.onnx", *fed, "x.npy", "-o", "y.npy")
+        np.testing.assert_array_equal(np.load("y.npy"), np.array(expected), strict=True)
+    assert not lamina("bench", "model.onnx", "start=start.npy", "--seconds", 0)

@@ -49,12 +49,13 @@ def from_pytorch(module, *example, opset=17, **options):
     return onnx.load_from_string(file.getvalue())
 
 
-def reference(model, *inputs):
+def reference(model, *inputs, **named):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
-    return session.run(None, {x.name: y for x, y in zip(session.get_inputs(), inputs, strict=True)})
+    in_order = {x.name: y for x, y in zip(session.get_inputs(), inputs, strict=not named)}
+    return session.run(None, in_order | named)
 
 
 def assert_agrees(model, *inputs, layer=None):

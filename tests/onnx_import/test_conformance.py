@@ -21,8 +21,8 @@ NETWORKS = [
     *("bvlc_alexnet", "densenet121", "inception_v1", "inception_v2", "resnet50"),
     *("shufflenet", "squeezenet", "vgg19", "zfnet512"),
 ]
-BEYOND_FLOAT32 = re.compile(r"logsoftmax_small_log_probability_.*_expanded")
-"""These spell out log(1 + 3e-8) in float32 nodes, and expect what only LogSoftmax itself gives."""
+BEYOND_ROUNDING = re.compile(r"logsoftmax_small_log_probability_.*_expanded")
+"""These spell out the logarithm of 1 plus less than an ulp, and expect what only LogSoftmax gives."""
 
 
 def array(value):
@@ -41,7 +41,7 @@ def test_each_node_test_passes_or_is_refused():
         cases = loader.load_model_tests(kind="node")
     outcomes = defaultdict(list)
     for case in cases:
-        if BEYOND_FLOAT32.search(case.name):
+        if BEYOND_ROUNDING.search(case.name):
             continue
         try:
             run(case)
@@ -53,7 +53,7 @@ def test_each_node_test_passes_or_is_refused():
             outcomes["wrong"].append(f"{case.name}: {error}")
     print({outcome: len(names) for outcome, names in outcomes.items()})
     assert not outcomes["wrong"]
-    assert len(outcomes["passed"]) >= 950
+    assert len(outcomes["passed"]) >= 1000
 
 
 @pytest.mark.parametrize("name", NETWORKS)

@@ -178,15 +178,15 @@ def test_nodes_may_come_in_any_order():
     np.testing.assert_array_equal(lm.load_onnx(model)(X), -X.clip(0))
 
 
-UNSUPPORTED = """(float[2, 4] x, bool flag, double[2] wide) => (float[2] y, double[2] same) {
+UNSUPPORTED = """(float[2, 4] x, bool flag, float16[2] short) => (float[2] y, float16[2] same) {
     plain = Relu(x)
     volume = Det(plain)
     own = com.example.Magic(volume)
-    half = Cast<to = 10>(own)
-    same = Identity(wide)
+    text = Cast<to = 8>(own)
+    same = Identity(short)
     y = If(flag) <
-        then_branch = a () => (float[2] found) { found = NonZero(half) },
-        else_branch = b () => (float[2] kept) { kept = Identity(half) }>
+        then_branch = a () => (float[2] found) { found = NonZero(text) },
+        else_branch = b () => (float[2] kept) { kept = Identity(text) }>
 }"""
 
 
@@ -194,8 +194,8 @@ def test_one_error_lists_all_that_is_unsupported():
     with pytest.raises(ConversionError) as caught:
         lm.load_onnx(parsed(UNSUPPORTED))
     assert [line.split(":")[0].strip() for line in str(caught.value).splitlines()[1:]] == [
-        *("the input 'wide'", "the output 'same'", "Det 'volume'"),
-        *("com.example.Magic 'own'", "Cast 'half'", "NonZero 'found'"),
+        *("the input 'short'", "the output 'same'", "Det 'volume'"),
+        *("com.example.Magic 'own'", "Cast 'text'", "NonZero 'found'"),
     ]
 
 

@@ -1,5 +1,6 @@
 """An imported model as a layer: its inputs, its parameters, and what it compiles to."""
 
+import collections
 import copy
 import pickle
 
@@ -11,8 +12,9 @@ import torch
 import lamina as lm
 from lamina import nn
 from lamina.errors import ConversionError, DTypeError, RangeError, ShapeError
+from lamina.interop.onnx import backend
 
-from .models import assert_agrees, from_pytorch, normal, parsed, single
+from .models import assert_agrees, from_pytorch, normal, parsed, reference, single
 
 BATCH = {"input_names": ["x"], "dynamic_axes": {"x": {0: "batch"}}}
 SEQUENCES = {"input_names": ["x"], "dynamic_axes": {"x": {0: "batch", 1: "time"}}}
@@ -286,3 +288,29 @@ def test_constant_nodes_are_the_weights_of_a_file_without_initialisers():
     layer = lm.load_onnx(parsed(f"(float[N, 2] x) => (float[N, 1] y) {{ {nodes} }}"))
     _, _, grads = lm.forward_backward(layer, np.float32([[4, 5]]), np.float32([[1]]))
     np.testing.assert_equal(grads, {"w": np.float32([[12], [15]])})
+
+
+def test_an_initialiser_that_is_also_an_input_can_be_fed():
+    text = """(float[2, 3] x, float[3] w, int64[2] shape) => (float[A, B] y) {
+        again = Identity(w) scaled = Mul(x, w) shifted = Add(scaled, again)
+        y = Reshape(shifted, shape) }"""
+    model, x = parsed(text, w=normal(3), shape=np.array([3, 2])), normal(2, 3)
+    layer = pickle.loads(pickle.dumps(lm.load_onnx(model)))
+    assert list(layer.inputs) == ["x"] and list(layer.optional_inputs) == ["w", "shape"]
+    for fed in ({}, {"w": normal(3, seed=1)}, {"shape": np.array([1, 6])}, {}):
+        np.testing.assert_allclose(layer(x=x, **fed), reference(model, x=x, **fed)[0], atol=1e-6)
+    with pytest.raises(ShapeError, match="the input 'w' must be"):
+        layer(x=x, w=normal(4))
+
+
+def test_named_inputs_are_paired_by_name():
+    model = parsed("(float[2] a, float[2] b) => (float[2] y) { y = Sub(a, b) }")
+    layer, named = lm.load_onnx(model), {"b": normal(2), "a": normal(2, seed=1)}
+    for found in (
+        layer(**named),
+        layer(collections.OrderedDict(named)),
+        layer(collections.namedtuple("Inputs", named)(**named)),
+        backend.run_model(model, collections.OrderedDict(named))[0],
+        backend.run_node(model.graph.node[0], named)[0],
+    ):
+        np.testing.assert_array_equal(found, named["a"] - named["b"])

@@ -5,7 +5,7 @@ import pytest
 
 import lamina as lm
 
-from .models import assert_agrees, normal, single
+from .models import assert_agrees, normal, reference, single
 
 SEEDS = pytest.mark.parametrize("seed", range(24))
 
@@ -83,6 +83,32 @@ def test_resize(seed):
         ),
     )
     assert_agrees(model, x)
+
+
+@pytest.mark.parametrize(
+    "transformation",
+    [
+        *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel"),
+        *("align_corners", "asymmetric", "tf_crop_and_resize"),
+    ],
+)
+def test_nearest_cells_at_awkward_scales(transformation):
+    draw = Draw(len(transformation))
+    for _ in range(150):
+        extent, tenths = draw.random.integers(4, 40), draw.choice(*range(3, 10), *range(13, 35))
+        x = np.arange(extent, dtype=np.float32)[None]
+        roi = np.float32([0, draw.choice(-0.1, 0, 0.3), 1, draw.choice(0.7, 1, 1.1)])
+        sizes = np.array([1, extent * tenths // 10])
+        model = single(
+            "Resize",
+            x,
+            *draw.choice((roi, np.float32([1, tenths / 10])), (roi, None, sizes)),
+            opset=19,
+            nearest_mode=draw.choice("floor", "ceil", "round_prefer_floor", "round_prefer_ceil"),
+            coordinate_transformation_mode=transformation,
+        )
+        found = lm.load_onnx(model)(x, backend="numpy")
+        np.testing.assert_array_equal(found, reference(model, x)[0], strict=True)
 
 
 @SEEDS

@@ -50,8 +50,10 @@ def _entries(argument: str) -> Iterator[tuple[str | None, np.ndarray]]:
         )
 
 
-def read_inputs(arguments: Sequence[str], ports: Mapping[str, Port]) -> Arrays:
-    """The arrays in the files. Those without a name go to the remaining inputs, in order."""
+def read_inputs(
+    arguments: Sequence[str], ports: Mapping[str, Port], optional: Mapping[str, Port]
+) -> Arrays:
+    """The arrays in the files. Those without a name go to the remaining `ports`, in order."""
     entries = [entry for argument in arguments for entry in _entries(argument)]
     named = [name for name, _ in entries]
     remaining = (name for name in ports if name not in named)
@@ -61,8 +63,9 @@ def read_inputs(arguments: Sequence[str], ports: Mapping[str, Port]) -> Arrays:
             raise ArgumentError(f"there are more arrays than the model's inputs, {list(ports)}")
         if name in given:
             raise ArgumentError(f"the input {name!r} is given twice")
-        _require_among([name], ports, "input")
-        given[name] = _as_declared(array, ports[name])
+        if (port := ports.get(name) or optional.get(name)) is None:
+            raise _unknown("input", name, ports)
+        given[name] = _as_declared(array, port)
     return given
 
 
@@ -76,7 +79,11 @@ def _as_declared(array: np.ndarray, port: Port) -> np.ndarray:
 
 def _require_among(names: Sequence[str], known: Mapping[str, object], noun: str) -> None:
     if unknown := [name for name in names if name not in known]:
-        raise ArgumentError(f"the model has no {noun} {unknown[0]!r}; it has {list(known)}")
+        raise _unknown(noun, unknown[0], known)
+
+
+def _unknown(noun: str, name: str, known: Mapping[str, object]) -> ArgumentError:
+    return ArgumentError(f"the model has no {noun} {name!r}; it has {list(known)}")
 
 
 def completed(
@@ -91,7 +98,7 @@ def completed(
     _require_among(list(shapes), ports, "input")
     if both := given.keys() & shapes.keys():
         raise ArgumentError(f"the input {min(both)!r} has both a file and a --shape")
-    shapes = {**shapes, **{name: array.shape for name, array in given.items()}}
+    shapes = {**shapes, **{name: array.shape for name, array in given.items() if name in ports}}
     for name, shape in shapes.items():
         pairs = zip(ports[name].shape or (), shape, strict=False)
         dynamic |= {axis: extent for axis, extent in pairs if type(axis) is str and axis != "?"}
@@ -103,10 +110,12 @@ def completed(
             raise ArgumentError(f"the model gives no shape for {name!r}; give a file or --shape")
         shape = affordable(tuple(dynamic[n] if isinstance(n, str) else n for n in declared))
         # 1 is valid as a token, a class, a length and a mask, which random integers are not.
-        is_float = port.dtype.kind == "f"
-        return random.standard_normal(shape, np.float32) if is_float else np.ones(shape, port.dtype)
+        if port.dtype.kind != "f":
+            return np.ones(shape, port.dtype)
+        return random.standard_normal(shape, np.float32).astype(port.dtype, copy=False)
 
-    return {name: given[name] if name in given else made_up(name, ports[name]) for name in ports}
+    inputs = {name: given[name] if name in given else made_up(name, ports[name]) for name in ports}
+    return inputs | given
 
 
 def write_outputs(path: Path, outputs: Arrays) -> None:

@@ -6,7 +6,7 @@ import re
 import sys
 from importlib import metadata
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -16,7 +16,9 @@ from lamina.cli import arrays, bench, explain, info, peers, run, text
 from lamina.cli.datasets import load_digits, load_idx
 from lamina.cli.demo import DIGITS_RECIPE, IDX_RECIPE, train_and_report
 from lamina.errors import ConversionError, LaminaError
-from lamina.interop.onnx.program import Port
+
+if TYPE_CHECKING:
+    from lamina.interop.onnx.model import OnnxModel
 
 UNSUPPORTED = 3
 """The exit status for a sound model that cannot be run. Errors give 1, and bad usage 2."""
@@ -108,15 +110,19 @@ def _extents(settings: list[str] | None, option: str, pattern: str) -> dict[str,
     return found
 
 
+def _given(layer: "OnnxModel", files: list[str] | None) -> arrays.Arrays:
+    return arrays.read_inputs(files or (), layer.inputs, layer.optional_inputs)
+
+
 def _example(
-    ports: dict[str, Port],
+    layer: "OnnxModel",
     files: list[str] | None,
     axes: list[str] | None,
     shapes: list[str] | None,
 ) -> arrays.Arrays:
     lengths = {name: length for name, (length,) in _extents(axes, "--axis", _EXTENT).items()}
     extents = _extents(shapes, "--shape", f"{_EXTENT}(?:,{_EXTENT})*")
-    return arrays.completed(arrays.read_inputs(files or (), ports), ports, lengths, extents)
+    return arrays.completed(_given(layer, files), layer.inputs, lengths, extents)
 
 
 def _use(threads: int | None) -> None:
@@ -147,7 +153,7 @@ def run_command(
         raise typer.BadParameter("the name must end in .npy or .npz", param_hint="--output")
     _use(threads)
     layer = lm.load_onnx(model, tensor or None)
-    run.run(layer, arrays.read_inputs(inputs or (), layer.inputs), output, as_json)
+    run.run(layer, _given(layer, inputs), output, as_json)
 
 
 @app.command("bench")
@@ -175,7 +181,7 @@ def bench_command(
     if math.isnan(seconds):
         raise typer.BadParameter("nan is not a duration", param_hint="--seconds")
     _use(threads)
-    example = _example(lm.load_onnx(model).inputs, inputs, axes, shapes)
+    example = _example(lm.load_onnx(model), inputs, axes, shapes)
     others = peers.installed() if with_peers else {}
     text.show(bench.measure(model, example, others, seconds), as_json, bench.lines)
 
@@ -200,7 +206,7 @@ def explain_command(
     """
     _use(threads)
     layer = lm.load_onnx(model)
-    example = _example(layer.inputs, inputs, axes, shapes)
+    example = _example(layer, inputs, axes, shapes)
     text.show(explain.measure(layer, example, timeline), as_json, explain.lines)
 
 

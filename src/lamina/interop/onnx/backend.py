@@ -1,6 +1,6 @@
 """The `onnx.backend` interface, through which ONNX's own test suite drives Lamina."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,11 +18,12 @@ class Representation(base.BackendRep):
 
     def run(self, inputs: Any, **_: Any) -> tuple[Any, ...]:
         """The outputs, by position or by name, for one input or a list or dict of them."""
-        given = inputs if tables.is_table(inputs) else [inputs]
-        arrays = [np.asarray(each) for each in tables.entries(given)]
-        results = self.layer(
-            dict(zip(given, arrays, strict=True)) if type(given) is dict else arrays
-        )
+        if isinstance(inputs, Mapping):
+            results = self.layer({name: np.asarray(each) for name, each in inputs.items()})
+        else:
+            results = self.layer(
+                [*map(np.asarray, inputs if tables.is_table(inputs) else [inputs])]
+            )
         outputs = base.namedtupledict("Outputs", self.layer.outputs)
         return outputs(*tables.flatten(results)[0])
 
@@ -55,7 +56,9 @@ class Backend(base.Backend):
         outputs_info: Sequence[tuple[np.dtype[Any], tuple[int, ...]]] | None = None,
         **options: Any,
     ) -> tuple[Any, ...]:
-        arrays = dict(zip(filter(None, node.input), map(np.asarray, inputs), strict=True))
+        if not isinstance(inputs, Mapping):
+            inputs = dict(zip(filter(None, node.input), inputs, strict=True))
+        arrays = {name: np.asarray(each) for name, each in inputs.items()}
         declared = [
             helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
             for name, x in arrays.items()

@@ -11,7 +11,7 @@ from lamina.interop.onnx.operators import RULES
 from lamina.interop.onnx.program import Block, Operation, Program
 from lamina.interop.onnx.rules import Setting
 from lamina.interop.onnx.values import folded, is_constant, value_of
-from lamina.ir import context, dtypes
+from lamina.ir import context
 from lamina.ir.convert import ConvertBase
 from lamina.ir.graph import Node
 from lamina.ir.primitives.elementwise import cast
@@ -27,7 +27,7 @@ def require_supported(program: Program) -> None:
 
 
 class OnnxImporter(ConvertBase[Tensor]):
-    """One trace of a block. `weight` gives the parameter that a constant became, if any."""
+    """One trace of a block. `weight` gives what stands for a constant of the file, if anything."""
 
     def __init__(
         self, weight: Callable[[Operation], Tensor | None], advances: Callable[[Tensor], bool]
@@ -64,8 +64,7 @@ class OnnxImporter(ConvertBase[Tensor]):
         def argument(position: int, x: Tensor | None) -> Any:
             if x is not None and position in rule.readers:
                 return rule.readers[position](value_of(x))
-            is_too_wide = x is not None and x.dtype == dtypes.DOUBLE and not rule.is_exact
-            return cast(x, dtypes.FLOAT) if x is not None and is_too_wide else x
+            return x
 
         branches = {
             name: lambda branch=branch: self.run(branch, scope)

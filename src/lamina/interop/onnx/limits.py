@@ -9,6 +9,11 @@ from lamina.memory import MODEST_BYTES
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
 DEEPEST_NESTING = 24
+"""Of graphs within nodes, and of calls within functions."""
+
+LARGEST_EXPANSION = 512 << 20
+"""Bytes that inlining a model's functions may add, where a node counts `NODE_BYTES` extra."""
+NODE_BYTES = 2 << 10
 
 LARGEST_DECISIVE_INPUT = 256
 """Elements. An input that decides a shape or a branch is compared, and compiled for, by value."""

@@ -1,8 +1,10 @@
 """An ONNX model as a layer."""
 
+import functools
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -34,11 +36,13 @@ class OnnxModel(Layer):
     """Takes the file's `inputs` in order or by name, and gives one array or a list of `outputs`."""
 
     has_parameters = False  # they exist from the start, so there is nothing to build
+    _optional_ports: Mapping[str, Port] = MappingProxyType({})
 
     def __init__(self, program: Program, *, name: str | None = None) -> None:
         super().__init__(name=name)
         require_supported(program)
         self._ports, self._block = program.ports, weights.unshared(program.block)
+        self._optional_ports = program.optional_ports
         self._refuse_large_deciders()
         self._scopes: dict[str, Layer] = {}
         self._places: dict[Operation, tuple[str, str]] = {}
@@ -50,6 +54,11 @@ class OnnxModel(Layer):
     def inputs(self) -> dict[str, Port]:
         """The declared type and shape of each input, in order."""
         return dict(self._ports)
+
+    @property
+    def optional_inputs(self) -> dict[str, Port]:
+        """Those that replace an initialiser in calls that give them, which must be by name."""
+        return dict(self._optional_ports)
 
     @property
     def outputs(self) -> list[str]:
@@ -68,7 +77,9 @@ class OnnxModel(Layer):
         return f"{self.layer_type}(inputs={inputs}, outputs={self.outputs})"
 
     def forward(self, x: Activity) -> Activity:
-        results = OnnxImporter(self._weight, self._advances).run(self._block, self._accepted(x))
+        given = self._accepted(x)
+        importer = OnnxImporter(functools.partial(self._stored, given), self._advances)
+        results = importer.run(self._block, given)
         return results[0] if len(results) == 1 else results
 
     def _refuse_large_deciders(self) -> None:
@@ -92,7 +103,10 @@ class OnnxModel(Layer):
         if not trainable:
             self._statistics[held[name]] = path, name
 
-    def _weight(self, operation: Operation) -> Tensor | None:
+    def _stored(self, given: Mapping[str, Tensor], operation: Operation) -> Tensor | None:
+        """The input or the parameter that stands for a constant of the file, if any."""
+        if operation.default_of is not None and operation.default_of in given:
+            return given[operation.default_of]
         if operation not in self._places:
             return None
         path, name = self._places[operation]
@@ -108,21 +122,22 @@ class OnnxModel(Layer):
 
     def _accepted(self, x: Activity) -> dict[str, Tensor]:
         """The tensors of `x` by name, in the types that the file declares."""
-        entries = x if tables.is_table(x) else [x]
+        entries, ports = x if tables.is_table(x) else [x], {**self._ports, **self._optional_ports}
+        if not ports.keys().isdisjoint(getattr(x, "_fields", ())):  # a named tuple
+            entries = x._asdict()
         given: dict[str, Any] = (
             entries if isinstance(entries, dict) else dict(zip(self._ports, entries, strict=False))
         )
         if (
             len(given) != len(entries)
-            or not set(self._block.inputs) <= given.keys() <= self._ports.keys()
+            or not set(self._block.inputs) <= given.keys() <= ports.keys()
             or not all(isinstance(entry, Tensor) for entry in given.values())
         ):
             expected = ", ".join(f"{name!r}: {port}" for name, port in self._ports.items())
             got = f"only {list(x)}" if isinstance(x, dict) and x.keys() < self._ports.keys() else x
             raise ShapeError(f"the model takes {expected or 'no inputs'}, but got {got}")
-        return {
-            name: _conformed(given[name], name, self._ports[name]) for name in self._block.inputs
-        }
+        used = [*self._block.inputs, *(name for name in self._optional_ports if name in given)]
+        return {name: _conformed(given[name], name, ports[name]) for name in used}
 
 
 def _conformed(x: Tensor, name: str, port: Port) -> Tensor:
@@ -133,7 +148,7 @@ def _conformed(x: Tensor, name: str, port: Port) -> Tensor:
         or any(isinstance(a, int) and a != b for a, b in zip(port.shape, x.shape, strict=True))
     ):
         raise ShapeError(misfit)
-    converted = cast(x, port.dtype)
+    converted: Tensor = x.astype(port.dtype)
     if port.dtype.kind == "f" or np.can_cast(x.dtype, port.dtype):
         return converted
     if x.dtype.kind == "f":

@@ -11,28 +11,30 @@ import onnx
 from onnx import AttributeProto, GraphProto, NodeProto, ValueInfoProto, defs, helper
 
 from lamina.errors import ArgumentError, FormatError
-from lamina.interop.onnx import files, schemas
+from lamina.interop.onnx import files, halves, inlining, schemas
 from lamina.interop.onnx.files import ELEMENTS, STORED_ELEMENTS, element_name
 from lamina.interop.onnx.limits import DEEPEST_NESTING
 from lamina.interop.onnx.operators import RULES
 from lamina.interop.onnx.program import Block, Operation, Port, Program
 from lamina.ir import dtypes
 
-STANDARD_DOMAINS = ("", "ai.onnx")
-
 
 def parse(source: Any, outputs: str | Sequence[str] | None) -> Program:
     with files.blaming_the_file("the model"):
         model, path = files.read_model(source)
         graph = model.graph
-        opsets = [each.version for each in model.opset_import if each.domain in STANDARD_DOMAINS]
+        opset = schemas.standard_opset(model.opset_import) or schemas.standard_opset(
+            each for function in model.functions for each in function.opset_import
+        )
         wanted = _wanted(graph, outputs)
-        # Old files list their weights among the inputs too.
+        # An initialiser that is also an input is that input's default.
         stored = {name for name, _ in _initializers(graph)}
         inputs = {str(each.name): each for each in graph.input if each.name not in stored}
-        block = _Parser(max(opsets, default=0), path).block(graph, wanted, 0)
+        optional = {str(each.name): _port(each) for each in graph.input if each.name in stored}
+        block = _Parser(opset, path).block(graph, inlining.inlined(model, opset), wanted, 0)
         if missing := [name for name in block.inputs if name not in inputs]:
             raise FormatError(f"the model reads {missing[0]!r}, which nothing in it defines")
+        halves.mark_casts(block, {})
         ends = [("input", inputs[name]) for name in block.inputs]
         ends += [("output", each) for each in graph.output if each.name in wanted]
         refusals = [
@@ -40,7 +42,8 @@ def parse(source: Any, outputs: str | Sequence[str] | None) -> Program:
             for role, each in ends
             if (reason := _type_refusal(each, role == "input"))
         ]
-        return Program({name: _port(each) for name, each in inputs.items()}, block, refusals)
+        ports = {name: _port(each) for name, each in inputs.items()}
+        return Program(ports, optional, block, refusals)
 
 
 def _wanted(graph: GraphProto, outputs: str | Sequence[str] | None) -> tuple[str, ...]:
@@ -68,13 +71,17 @@ def _initializers(graph: GraphProto) -> list[tuple[str, Any]]:
     return dense + [(str(tensor.values.name), tensor) for tensor in graph.sparse_initializer]
 
 
+def _element(tensor: onnx.TensorProto | onnx.SparseTensorProto) -> int:
+    return (tensor.values if isinstance(tensor, onnx.SparseTensorProto) else tensor).data_type
+
+
 def _type_refusal(value: ValueInfoProto, must_be_declared: bool) -> str | None:
     kind, element = value.type.WhichOneof("value"), value.type.tensor_type.elem_type
     if kind not in (None, "tensor_type"):
         return f"only tensors are supported, not a {kind}"
-    # A caller who exchanges float64 expects that precision, and would silently get float32.
-    if (element or must_be_declared) and ELEMENTS.get(element, dtypes.DOUBLE) == dtypes.DOUBLE:
-        return f"only float32, integers and booleans are supported, not {element_name(element)}"
+    if (element or must_be_declared) and element not in ELEMENTS:
+        found = element_name(element)
+        return f"only float32, float64, integers and booleans are supported, not {found}"
     return None
 
 
@@ -99,17 +106,20 @@ class _Parser:
     opset: int
     path: Path | None
 
-    def block(self, graph: GraphProto, outputs: tuple[str, ...], depth: int) -> Block:
+    def block(
+        self, graph: GraphProto, nodes: Sequence[NodeProto], outputs: tuple[str, ...], depth: int
+    ) -> Block:
         if depth > DEEPEST_NESTING:
             raise FormatError(f"the model's graphs are nested over {DEEPEST_NESTING} deep")
+        declared = _names(each.name for each in graph.input)
+        fed = set() if depth else set(declared)
         # Operations are made on demand, so that what the outputs do not need is never read.
         makers: list[tuple[tuple[str, ...], Callable[[], Operation]]] = [
-            ((name,), functools.partial(self.initializer, name, tensor))
+            ((name,), functools.partial(self.initializer, name, tensor, name in fed))
             for name, tensor in _initializers(graph)
         ]
         makers += [
-            (_names(node.output), functools.partial(self.operation, node, depth))
-            for node in graph.node
+            (_names(node.output), functools.partial(self.operation, node, depth)) for node in nodes
         ]
         writers: dict[str, int] = {}
         for index, (names, _) in enumerate(makers):
@@ -132,26 +142,30 @@ class _Parser:
             operations = tuple(made[i] for i in graphlib.TopologicalSorter(sources).static_order())
         except graphlib.CycleError as error:
             raise FormatError(f"{made[error.args[1][0]]} depends on its own result") from None
-        own = _names(each.name for each in graph.input) if depth else ()
+        own = declared if depth else ()
         return Block(tuple(name for name in free if name not in own), operations, outputs)
 
-    def initializer(self, name: str, tensor: Any) -> Operation:
-        stored = Operation("Constant", f"Initializer {name!r}", (), (name,), is_initializer=True)
+    def initializer(self, name: str, tensor: Any, is_input: bool) -> Operation:
+        title, port = f"Initializer {name!r}", name if is_input else None
+        stored = Operation("Constant", title, (), (name,), is_initializer=True, default_of=port)
         try:
-            return dataclasses.replace(stored, attributes={"value": self.tensor(tensor)})
+            attributes = {"value": self.tensor(tensor)}
+            return dataclasses.replace(stored, attributes=attributes, element=_element(tensor))
         except _Refusal as refusal:
             return dataclasses.replace(stored, refusal=str(refusal))
 
     def operation(self, node: NodeProto, depth: int) -> Operation:
         kind = str(node.op_type)
-        if node.domain not in STANDARD_DOMAINS:
+        if node.domain not in schemas.STANDARD_DOMAINS:
             kind = f"{node.domain}.{kind}"
         writes = _names(node.output)
         while not writes[-1]:
             writes = writes[:-1]
         title = f"{kind if kind.isprintable() else repr(kind)} {node.name or writes[-1]!r}"
         branches = {
-            str(each.name): self.block(each.g, _names(y.name for y in each.g.output), depth + 1)
+            str(each.name): self.block(
+                each.g, each.g.node, _names(y.name for y in each.g.output), depth + 1
+            )
             for each in node.attribute
             if each.type == AttributeProto.GRAPH
         }
@@ -169,7 +183,11 @@ class _Parser:
             return dataclasses.replace(found, refusal=str(refusal))
         if kind == "Constant" and "sparse_value" in attributes:
             attributes["value"] = attributes.pop("sparse_value")
-        found = dataclasses.replace(found, version=schema.since_version, attributes=attributes)
+        element = max(
+            (_element(x.t) or _element(x.sparse_tensor) for x in node.attribute), default=0
+        )
+        version = schema.since_version
+        found = dataclasses.replace(found, version=version, attributes=attributes, element=element)
         return dataclasses.replace(found, refusal=RULES[kind].refusal(found))
 
     def schema(self, kind: str) -> defs.OpSchema:
@@ -189,7 +207,7 @@ class _Parser:
 
     def tensor(self, tensor: Any) -> Any:
         is_sparse = isinstance(tensor, onnx.SparseTensorProto)
-        if (element := (tensor.values if is_sparse else tensor).data_type) not in STORED_ELEMENTS:
+        if (element := _element(tensor)) not in STORED_ELEMENTS:
             raise _Refusal(f"tensors of {element_name(element)} are not supported")
         return (
             files.read_sparse(tensor, self.path)

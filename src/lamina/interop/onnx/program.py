@@ -35,6 +35,10 @@ class Operation(Operator):
     is_initializer: bool = False
     refusal: str | None = None
     """Why it cannot be converted."""
+    element: int = 0
+    """ONNX's number for the type of the tensor that it stores, if it stores one."""
+    default_of: str | None = None
+    """The input that takes an initialiser's place, if the caller gives it."""
 
     __eq__, __hash__ = object.__eq__, object.__hash__
 
@@ -87,6 +91,8 @@ class Port(NamedTuple):
 
 class Program(NamedTuple):
     ports: dict[str, Port]
+    optional_ports: dict[str, Port]
+    """The inputs that have an initialiser."""
     block: Block
     refusals: list[str]
     """What cannot be converted, other than operations."""

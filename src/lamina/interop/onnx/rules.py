@@ -41,8 +41,6 @@ _READERS: dict[Any, Callable[[np.ndarray], Any]] = {
 class Rule:
     function: Callable[..., Any]
     objection: Callable[[Operation], str | None] | None = None
-    is_exact: bool = False
-    """Whether it can compute in float64. Other rules get such tensors as float32."""
 
     @cached_property
     def _parameters(self) -> dict[str, inspect.Parameter]:
@@ -82,12 +80,12 @@ RULES: dict[str, Rule] = {}
 
 
 def rule(
-    *kinds: str, objection: Callable[[Operation], str | None] | None = None, exact: bool = False
+    *kinds: str, objection: Callable[[Operation], str | None] | None = None
 ) -> Callable[[Function], Function]:
     """Make the decorated function the meaning of each operator in `kinds`."""
 
     def register(function: Function) -> Function:
-        RULES.update(dict.fromkeys(kinds, Rule(function, objection, exact)))
+        RULES.update(dict.fromkeys(kinds, Rule(function, objection)))
         return function
 
     return register

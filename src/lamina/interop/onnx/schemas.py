@@ -1,9 +1,9 @@
 """Holding nodes and their tensors to the operator definitions in the onnx package."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from onnx import AttributeProto, NodeProto, defs
+from onnx import AttributeProto, NodeProto, OperatorSetIdProto, defs
 
 from lamina.errors import DTypeError, FormatError
 from lamina.interop.onnx.files import ELEMENTS, element_name
@@ -12,8 +12,14 @@ from lamina.interop.onnx.program import Operation
 from lamina.ir.dtypes import DType
 from lamina.ir.tensor import Tensor
 
+STANDARD_DOMAINS = ("", "ai.onnx")
 _TYPE_NAMES = {dtype: f"tensor({element_name(number)})" for number, dtype in ELEMENTS.items()}
 _OPTIONAL = defs.OpSchema.FormalParameterOption.Optional
+
+
+def standard_opset(imports: Iterable[OperatorSetIdProto]) -> int:
+    """The version of the standard operators among `imports`, or 0."""
+    return max((each.version for each in imports if each.domain in STANDARD_DOMAINS), default=0)
 
 
 @functools.lru_cache(1024)
@@ -68,4 +74,12 @@ def output_types(operation: Operation, inputs: Sequence[Tensor | None]) -> list[
                 raise DTypeError(f"the input {slot.name!r} cannot be of {x.dtype}")
             if (other := bound.setdefault(slot.type_str, x.dtype)) != x.dtype:
                 raise DTypeError(f"the input {slot.name!r} must be of {other}, not {x.dtype}")
+    return [bound.get(slot.type_str) for slot in _slots(schema.outputs, len(operation.writes))]
+
+
+def type_sources(operation: Operation) -> list[str | None]:
+    """For each output, an input that must be of the same type, if there is one."""
+    schema = defs.get_schema(operation.kind, operation.version)
+    pairs = zip(_slots(schema.inputs, len(operation.reads)), operation.reads, strict=True)
+    bound = {slot.type_str: name for slot, name in pairs if name}
     return [bound.get(slot.type_str) for slot in _slots(schema.outputs, len(operation.writes))]

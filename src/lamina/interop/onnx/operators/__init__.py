@@ -4,6 +4,7 @@ from lamina.interop.onnx.operators import (  # noqa: F401
     activations,
     arithmetic,
     attention,
+    casts,
     constants,
     convolution,
     indexing,

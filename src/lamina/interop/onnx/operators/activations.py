@@ -9,7 +9,7 @@ import numpy as np
 from lamina import ops
 from lamina.errors import ConversionError
 from lamina.interop.onnx.rules import rule
-from lamina.ir import context
+from lamina.ir import context, dtypes
 from lamina.ir.composites.activations import ELU, Hardswish, LeakyReLU, Mish, Tanh
 from lamina.ir.composites.noise import Dropout
 from lamina.ir.functions.reductions import argmax
@@ -45,6 +45,16 @@ def _hardmax(x: Tensor, axis: int) -> Any:
     return moveaxis(ops.one_hot(argmax(x, axis), x.shape[axis]), -1, axis)
 
 
+def log_softmax(x: Tensor, axis: int) -> Any:
+    if x.dtype != dtypes.DOUBLE:
+        return ops.log_softmax(x, axis)
+    # There is no wider type to sum in, so the maximum's own power of 1 stays out of the sum.
+    shifted = x - ops.stop_gradient(x.max(axis, keepdims=True))
+    powers = where(shifted == 0, np.expm1(shifted), np.exp(shifted))
+    ties = (shifted == 0).sum(axis, keepdims=True) - 1
+    return shifted - np.log1p(powers.sum(axis, keepdims=True) + ties)
+
+
 def _along_axis(function: Callable[[Tensor, int], Tensor]) -> Callable[..., Tensor]:
     def apply(x: Tensor, *, axis: int, version: int) -> Tensor:
         axis = normalize_axis(axis, x.shape)
@@ -60,7 +70,7 @@ def _along_axis(function: Callable[[Tensor, int], Tensor]) -> Callable[..., Tens
 
 
 rule("Softmax")(_along_axis(ops.softmax))
-rule("LogSoftmax")(_along_axis(ops.log_softmax))
+rule("LogSoftmax")(_along_axis(log_softmax))
 rule("Hardmax")(_along_axis(_hardmax))
 
 

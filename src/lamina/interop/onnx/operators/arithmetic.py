@@ -1,4 +1,4 @@
-"""Arithmetic, comparisons, logic and casts."""
+"""Arithmetic, comparisons and logic."""
 
 import functools
 import math
@@ -8,17 +8,16 @@ from typing import Any, Literal
 import numpy as np
 
 from lamina import ops
-from lamina.interop.onnx.files import ELEMENTS, element_name
 from lamina.interop.onnx.patterns import reassembled
-from lamina.interop.onnx.program import Operation
 from lamina.interop.onnx.rules import rule
+from lamina.ir import dtypes
 from lamina.ir.composites.activations import ReLU6
 from lamina.ir.functions import arithmetic
-from lamina.ir.primitives.elementwise import apply, as_float, cast, where
+from lamina.ir.primitives.elementwise import apply, cast, where
 from lamina.ir.primitives.leaves import as_tensor, scalar_value
 from lamina.ir.tensor import Tensor
 
-_EXACT: dict[str, Callable[..., Any]] = {
+_PLAIN: dict[str, Callable[..., Any]] = {
     "Abs": np.absolute,
     "Neg": np.negative,
     "Sub": np.subtract,
@@ -42,8 +41,6 @@ _EXACT: dict[str, Callable[..., Any]] = {
     "BitwiseOr": np.bitwise_or,
     "BitwiseXor": np.bitwise_xor,
     "Where": where,
-}
-_APPROXIMATE: dict[str, Callable[..., Any]] = {
     "Exp": np.exp,
     "Expm1": np.expm1,
     "Log": np.log,
@@ -68,19 +65,19 @@ def _plainly(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *operands: function(*operands)
 
 
-for _kind, _function in (_EXACT | _APPROXIMATE).items():
-    rule(_kind, exact=_kind in _EXACT)(_plainly(_function))
+for _kind, _function in _PLAIN.items():
+    rule(_kind)(_plainly(_function))
 
-rule("Add", exact=True)(lambda a, b: reassembled(a + b))
-rule("Mul", exact=True)(lambda a, b: reassembled(a * b))
-rule("Reciprocal", exact=True)(lambda x: 1 / x)
-rule("Min", exact=True)(lambda *parts: functools.reduce(np.minimum, parts))
-rule("Max", exact=True)(lambda *parts: functools.reduce(np.maximum, parts))
-rule("Sum", exact=True)(lambda *parts: functools.reduce(np.add, parts))
-rule("Mean", exact=True)(lambda *parts: functools.reduce(np.add, parts) / len(parts))
+rule("Add")(lambda a, b: reassembled(a + b))
+rule("Mul")(lambda a, b: reassembled(a * b))
+rule("Reciprocal")(lambda x: 1 / x)
+rule("Min")(lambda *parts: functools.reduce(np.minimum, parts))
+rule("Max")(lambda *parts: functools.reduce(np.maximum, parts))
+rule("Sum")(lambda *parts: functools.reduce(np.add, parts))
+rule("Mean")(lambda *parts: functools.reduce(np.add, parts) / len(parts))
 
 
-@rule("Div", exact=True)
+@rule("Div")
 def divide(a: Tensor, b: Any) -> Tensor:
     """Integers are rounded towards zero."""
     if a.dtype.kind == "f":
@@ -91,34 +88,24 @@ def divide(a: Tensor, b: Any) -> Tensor:
 
 @rule("Mod")
 def modulo(a: Tensor, b: Tensor, *, fmod: Literal[0, 1]) -> Tensor:
-    if not fmod:
-        return a % b
-    return arithmetic.fmod(a, b) if a.dtype.kind == "f" else a - divide(a, b) * b
+    return arithmetic.fmod(a, b) if fmod else a % b
 
 
 @rule("Pow")
 def power(base: Tensor, exponent: Tensor) -> Tensor:
+    """The exponent may be of any type, and the result has that of the base."""
     if base.dtype.kind == "f":
         number = scalar_value(exponent) if exponent.ndim <= base.ndim else None
-        return arithmetic.power(base, as_float(exponent) if number is None else number)
-    # Through floats, 2 ** 5 could come out as 31.
+        return arithmetic.power(base, exponent if number is None else number)
     whole = exponent.astype(np.int64)
-    exact = _integer_power(base, whole)
+    exact = apply("power", base, whole)
     if exponent.dtype.kind != "f":
         return exact
-    return where(whole == exponent, exact, cast(apply("power", base, exponent), base.dtype))
+    fractional = apply("power", cast(base, dtypes.DOUBLE), exponent)
+    return where(whole == exponent, exact, cast(fractional, exact.dtype))
 
 
-def _integer_power(base: Tensor, exponent: Tensor) -> Tensor:
-    # Past 63 only the powers of -1, 0 and 1 fit in any type, and parity alone decides those.
-    rest = where(abs(exponent) > 63, 62 + (exponent & 1), abs(exponent))
-    result, square = where((exponent < 0) & (abs(base) != 1), 0, 1).astype(base.dtype), base
-    for bit in range(6):
-        result, square = where((rest & (1 << bit)) != 0, result * square, result), square * square
-    return result
-
-
-@rule("Clip", exact=True)
+@rule("Clip")
 def clip(x: Tensor, min: Tensor | None = None, max: Tensor | None = None) -> Any:
     """Before opset 11 the limits are attributes."""
     low, high = (None if end is None else as_tensor(end).reshape(()) for end in (min, max))
@@ -126,19 +113,6 @@ def clip(x: Tensor, min: Tensor | None = None, max: Tensor | None = None) -> Any
     return ReLU6()(x) if numbers == [0, 6] else arithmetic.clip(x, low, high)
 
 
-@rule("IsInf", exact=True)
+@rule("IsInf")
 def is_infinite(x: Tensor, *, detect_negative: int, detect_positive: int) -> Any:
     return ((x == -math.inf) & bool(detect_negative)) | ((x == math.inf) & bool(detect_positive))
-
-
-def unknown_element(operation: Operation) -> str | None:
-    """Objects to an attribute that asks for a type which tensors cannot have."""
-    for name in operation.attributes.keys() & {"to", "dtype"}:
-        if (element := operation.attributes[name]) not in ELEMENTS:
-            return f"tensors of {element_name(element)} are not supported"
-    return None
-
-
-# The options that these ignore concern 8-bit floats.
-rule("Cast", objection=unknown_element, exact=True)(lambda x, *, to, **_: cast(x, ELEMENTS[to]))
-rule("CastLike", exact=True)(lambda x, like, **_: cast(x, like.dtype))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lamina.interop.onnx.files import ELEMENTS
-from lamina.interop.onnx.operators.arithmetic import unknown_element
+from lamina.interop.onnx.operators.casts import unknown_element
 from lamina.interop.onnx.program import Operation
 from lamina.interop.onnx.rules import rule
 from lamina.ir import dtypes
@@ -34,15 +34,15 @@ def filled(shape: list[int], *, value: np.ndarray | None = None) -> Tensor:
     return broadcast_to(constant(0.0) if value is None else stored(value=value.reshape(())), shape)
 
 
-@rule("Shape", exact=True)
+@rule("Shape")
 def shape_of(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
     return constant(np.array(x.shape[start:end], dtypes.INT))
 
 
-rule("Size", exact=True)(lambda x: constant(x.size))
+rule("Size")(lambda x: constant(x.size))
 
 
-@rule("Range", exact=True)
+@rule("Range")
 def arange(start: np.ndarray, limit: np.ndarray, delta: np.ndarray, *, stash_type: int = 1) -> Any:
     first, last, step = start.item(), limit.item(), delta.item()
     count = -((first - last) // step) if isinstance(step, int) else math.ceil((last - first) / step)
@@ -50,7 +50,7 @@ def arange(start: np.ndarray, limit: np.ndarray, delta: np.ndarray, *, stash_typ
     return steps * constant(step, start.dtype) + constant(first, start.dtype)
 
 
-@rule("EyeLike", objection=unknown_element, exact=True)
+@rule("EyeLike", objection=unknown_element)
 def eye(x: Tensor, *, k: int, dtype: int | None = None) -> Tensor:
     rows, columns = x.shape
     diagonal = Iota((columns,))() - Iota((rows, 1))() == k

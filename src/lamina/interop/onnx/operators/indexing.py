@@ -25,7 +25,7 @@ Reduction: TypeAlias = Literal["none", "add", "mean", "mul", "max", "min"]
 _FOLDS = {"mul": "multiply", "max": "maximum", "min": "minimum"}
 
 
-@rule("Gather", exact=True)
+@rule("Gather")
 def gather(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     # Fixed indices are checked now, and a single one is a view.
     index: Any = value_of(indices)[()] if is_constant(indices) else indices
@@ -76,10 +76,8 @@ def _slices(x: Tensor, indices: Tensor, batch_axes: int = 0) -> tuple[Tensor, Te
     return _rows(x, coordinates, shape)
 
 
-rule("GatherElements", exact=True)(lambda x, index, *, axis: Gather()(*_elements(x, index, axis)))
-rule("GatherND", exact=True)(
-    lambda x, index, *, batch_dims=0: Gather()(*_slices(x, index, batch_dims))
-)
+rule("GatherElements")(lambda x, index, *, axis: Gather()(*_elements(x, index, axis)))
+rule("GatherND")(lambda x, index, *, batch_dims=0: Gather()(*_slices(x, index, batch_dims)))
 
 
 @rule("Scatter", "ScatterElements")

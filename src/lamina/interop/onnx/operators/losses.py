@@ -2,8 +2,8 @@
 
 from typing import Literal, TypeAlias
 
-from lamina import ops
 from lamina.errors import ShapeError
+from lamina.interop.onnx.operators.activations import log_softmax
 from lamina.interop.onnx.rules import rule
 from lamina.ir import dtypes
 from lamina.ir.composites.basic import per_channel
@@ -42,7 +42,7 @@ def negative_log_likelihood(
 def softmax_cross_entropy(
     scores: Tensor, *targets: Tensor, reduction: Reduction, ignore_index: int | None = None
 ) -> tuple[Tensor, Tensor]:
-    logs = ops.log_softmax(scores, 1)
+    logs = log_softmax(scores, 1)
     return negative_log_likelihood(
         logs, *targets, reduction=reduction, ignore_index=ignore_index
     ), logs

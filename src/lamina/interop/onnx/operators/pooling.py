@@ -19,6 +19,7 @@ from lamina.interop.onnx.operators.windows import (
 from lamina.interop.onnx.patterns import Mean
 from lamina.interop.onnx.program import Operation
 from lamina.interop.onnx.rules import rule
+from lamina.ir import dtypes
 from lamina.ir.composites.sequences import widened
 from lamina.ir.composites.spatial import SpatialAveragePooling, SpatialMaxPooling
 from lamina.ir.functions.logic import isnan
@@ -31,7 +32,7 @@ from lamina.ir.primitives.leaves import Iota
 from lamina.ir.primitives.movement import broadcast
 from lamina.ir.primitives.pooling import MaxPool, SumPool
 from lamina.ir.primitives.windows import Window, Windows
-from lamina.ir.tensor import Shape, Tensor
+from lamina.ir.tensor import Tensor
 
 
 class _Geometry:
@@ -89,39 +90,52 @@ def max_pool(
     x: Tensor, *, auto_pad: AutoPad, storage_order: Literal[0, 1] = 0, outputs: int, **declared: Any
 ) -> Any:
     geometry = _Geometry(x, auto_pad, **declared)
-    if options := geometry.layer_options():
+    if x.dtype == dtypes.DOUBLE:  # the pooling kernels would narrow it
+        taps = _Taps(x, geometry.windows)
+        y = where(taps.real, taps.seen, -math.inf).max(2).reshape(taps.shape)
+    elif options := geometry.layer_options():
         y = SpatialMaxPooling(**options)(x)
     else:
         y = geometry.pooled(x, lambda windows, images: MaxPool(windows)(images)[0])
-    return y if outputs == 1 else (y, _places(x, y, geometry.windows, storage_order))
+    return y if outputs == 1 else (y, _Taps(x, geometry.windows).places(y, storage_order))
 
 
-def _places(x: Tensor, y: Tensor, windows: Sequence[Window], column_major: int) -> Any:
-    """Where in the flattened `x` each maximum lies."""
-    rank, extents = len(windows), x.shape[2:]
-    grid = affordable((*y.shape, *(window.size for window in windows)))[2:]
-    cells = [  # along each axis, the cell under each tap of each window
-        widened(Iota((grid[axis],))(), 2 * rank - axis) * window.stride
-        + widened(Iota((window.size,))(), rank - axis) * window.dilation
-        - window.before
-        for axis, window in enumerate(windows)
-    ]
+class _Taps:
+    """Every window's cells, gathered: `seen` is [planes, windows, taps], and `real` no padding."""
 
-    def by_window(table: Tensor) -> Tensor:
+    def __init__(self, x: Tensor, windows: Sequence[Window]) -> None:
+        rank, self._extents = len(windows), x.shape[2:]
+        self.shape = (*x.shape[:2], *map(Window.positions, windows, self._extents))
+        grid = self._grid = affordable((*self.shape, *(window.size for window in windows)))[2:]
+        self._cells = [  # along each axis, the cell under each tap of each window
+            widened(Iota((grid[axis],))(), 2 * rank - axis) * window.stride
+            + widened(Iota((window.size,))(), rank - axis) * window.dilation
+            - window.before
+            for axis, window in enumerate(windows)
+        ]
+        pairs = zip(self._cells, self._extents, strict=True)
+        inside = ((cell >= 0) & (cell < extent) for cell, extent in pairs)
+        self.real = self._by_window(functools.reduce(Tensor.__and__, inside))
+        planes = x.reshape(math.prod(x.shape[:2]), math.prod(self._extents))
+        self.seen = take(planes, where(self.real, self._flat(column_major=False), 0), 1)
+
+    def _by_window(self, table: Tensor) -> Tensor:
+        grid, rank = self._grid, len(self._cells)
         return broadcast(table, grid).reshape(math.prod(grid[:rank]), math.prod(grid[rank:]))
 
-    def flat(coordinates: Sequence[Tensor], shape: Shape) -> Tensor:
-        terms = (cell * math.prod(shape[axis + 1 :]) for axis, cell in enumerate(coordinates))
-        return by_window(functools.reduce(Tensor.__add__, terms))
+    def _flat(self, column_major: int) -> Tensor:
+        step = -1 if column_major else 1
+        cells, shape = self._cells[::step], self._extents[::step]
+        terms = (cell * math.prod(shape[axis + 1 :]) for axis, cell in enumerate(cells))
+        return self._by_window(functools.reduce(Tensor.__add__, terms))
 
-    inside = ((cell >= 0) & (cell < extent) for cell, extent in zip(cells, extents, strict=True))
-    real, sources = by_window(functools.reduce(Tensor.__and__, inside)), flat(cells, extents)
-    planes = math.prod(x.shape[:2])
-    seen = take(as_float(x).reshape(planes, math.prod(extents)), where(real, sources, 0), 1)
-    tap = first_true(real & ((seen == y.reshape(planes, len(real), 1)) | isnan(seen)), 2, True)
-    reported = flat(cells[::-1], extents[::-1]) if column_major else sources
-    within = take_along_axis(broadcast(reported, seen.shape), tap, 2)
-    return (within + Iota((planes, 1, 1))() * math.prod(extents)).reshape(y.shape)
+    def places(self, maxima: Tensor, column_major: int) -> Any:
+        """Where in the flattened input each maximum lies."""
+        seen = self.seen
+        is_maximum = (seen == maxima.reshape(*seen.shape[:2], 1)) | isnan(seen)
+        tap = first_true(self.real & is_maximum, 2, True)
+        within = take_along_axis(broadcast(self._flat(column_major), seen.shape), tap, 2)
+        return (within + Iota((len(seen), 1, 1))() * math.prod(self._extents)).reshape(self.shape)
 
 
 def _disputed_divisor(operation: Operation) -> str | None:

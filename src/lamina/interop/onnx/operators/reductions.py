@@ -56,8 +56,8 @@ def _reducing(fold: Callable[[Tensor, Axes], Tensor]) -> Callable[..., Tensor]:
     return reduce
 
 
-rule("ReduceSum", exact=True)(_reducing(_sum))
-rule("ReduceMean", exact=True)(_reducing(_mean))
+rule("ReduceSum")(_reducing(_sum))
+rule("ReduceMean")(_reducing(_mean))
 rule("ReduceProd")(_reducing(lambda x, axes: reductions.product(x, axes, keepdims=True)))
 rule("ReduceMax")(_reducing(functools.partial(_extremum, "maximum")))
 rule("ReduceMin")(_reducing(functools.partial(_extremum, "minimum")))

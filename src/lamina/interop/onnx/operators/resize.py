@@ -32,9 +32,12 @@ Rounding: TypeAlias = Literal["round_prefer_floor", "round_prefer_ceil", "floor"
 LONGEST_AXIS = 1 << 24
 """Cells. Beyond this, float32 coordinates no longer tell neighbours apart."""
 
+TIE = 1e-6
+"""A coordinate this near to the middle between two cells lies on it, as in ONNX Runtime."""
+
 _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
-    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
+    "round_prefer_floor": lambda x: np.ceil(x - 0.5 - TIE),
+    "round_prefer_ceil": lambda x: np.floor(x + 0.5 + TIE),
     "floor": np.floor,
     "ceil": np.ceil,
 }
@@ -50,24 +53,30 @@ class _Stretch(NamedTuple):
     end: float
 
     def sources(self, transformation: Transformation) -> Any:
-        """Where in the input each cell of the result lies."""
-        cells, last = np.arange(self.size), self.extent - 1
-        centres = (cells + 0.5) / self.scale - 0.5
+        """Where in the input each cell of the result lies.
+
+        Each step rounds to float32 as ONNX Runtime's does, since the last bit may pick the cell.
+        """
+        extent, size, scale, start, end = np.array(self, np.float32)
+        cells, last = np.arange(self.size, dtype=np.float32), extent - 1
+        centres = (cells + 0.5) / scale
         match transformation:
             case "half_pixel_symmetric":
-                return centres + (self.extent - self.size / self.scale) / 2
+                offset = extent / 2 * (1 - size / (scale * extent))
+                return (offset + (cells.astype(np.float64) + 0.5) / scale - 0.5).astype(np.float32)
             case "pytorch_half_pixel":
-                return centres * (self.size > 1)
+                return (centres - 0.5) * (size > 1)
             case "tf_half_pixel_for_nn":
-                return centres + 0.5
+                return centres
             case "align_corners":
-                return cells * last / max(self.size - 1, 1)
+                return cells * last / max(size - 1, 1)
             case "asymmetric":
-                return cells / self.scale
+                return cells / scale
+            case "tf_crop_and_resize" if size > 1:
+                return start * last + cells * (end - start) * last / (size - 1)
             case "tf_crop_and_resize":
-                fractions = cells / (self.size - 1) if self.size > 1 else cells + 0.5
-                return (self.start + fractions * (self.end - self.start)) * last
-        return centres
+                return cells + (start + end) / 2 * last
+        return centres - 0.5
 
 
 def _cubic(a: float, distance: np.ndarray) -> Any:
@@ -87,17 +96,16 @@ def _sizes(
         return scales, [
             int(np.float32(scale * n)) for scale, n in zip(scales, extents, strict=True)
         ]
-    ratios = [size / extent for size, extent in zip(given, extents, strict=True)]
+    ratios = np.array(given, np.float32) / np.array(extents, np.float32)
     if policy == "stretch":
-        return ratios, list(map(int, given))
-    scale = min(ratios) if policy == "not_larger" else max(ratios)
-    return [scale] * len(extents), [int(scale * extent + 0.5) for extent in extents]
+        return ratios.tolist(), list(map(int, given))
+    scale = ratios.min() if policy == "not_larger" else ratios.max()
+    return [float(scale)] * len(extents), [int(float(scale * n) + 0.5) for n in extents]
 
 
 def _nearest(x: Tensor, axis: int, sources: np.ndarray, rounding: str) -> Tensor:
-    # Rounded to float32 first, or the error in a scale such as 1/3 would pick the cell before.
     extent = x.shape[axis]
-    cells = _ROUNDINGS[rounding](sources.astype(np.float32)).clip(0, extent - 1).astype(np.int64)
+    cells = _ROUNDINGS[rounding](sources).clip(0, extent - 1).astype(np.int64)
     times = len(cells) // extent
     is_repeat = np.array_equal(cells, np.arange(extent).repeat(times))
     return repeat(x, times, axis) if is_repeat else take(x, cells, axis)
@@ -155,7 +163,7 @@ def resize(
     for axis, stretch in zip(chosen, stretches, strict=True):
         if stretch == (stretch.size, stretch.extent, 1, 0, 1):
             continue
-        sources = stretch.sources(coordinate_transformation_mode)
+        sources = stretch.sources(coordinate_transformation_mode).astype(np.float64)
         if mode == "nearest":
             y = _nearest(
                 y, axis, sources, nearest_mode or ("ceil" if stretch.scale < 1 else "floor")

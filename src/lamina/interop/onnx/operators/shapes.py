@@ -19,43 +19,43 @@ from lamina.ir.tensor import Tensor
 
 BlockOrder: TypeAlias = Literal["DCR", "CRD"]
 
-rule("Identity", exact=True)(lambda x: x)
-rule("Transpose", exact=True)(lambda x, *, perm=None: shapes.transpose(x, perm))
+rule("Identity")(lambda x: x)
+rule("Transpose")(lambda x, *, perm=None: shapes.transpose(x, perm))
 
 
-@rule("Concat", exact=True)
+@rule("Concat")
 def concatenate(*parts: Tensor, axis: int) -> Tensor:
     # PyTorch lets an empty vector join tensors of any shape, and its exporter passes that on.
     return shapes.concatenate([x for x in parts if x.shape != (0,)] or parts, axis)
 
 
-@rule("Reshape", exact=True)
+@rule("Reshape")
 def reshape(x: Tensor, shape: list[int], *, allowzero: int = 0) -> Tensor:
     return x.reshape([n if n or allowzero else x.shape[axis] for axis, n in enumerate(shape)])
 
 
-@rule("Flatten", exact=True)
+@rule("Flatten")
 def flatten(x: Tensor, *, axis: int) -> Tensor:
     axis = axis if axis == x.ndim else normalize_axis(axis, x.shape)
     return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
-@rule("Squeeze", exact=True)
+@rule("Squeeze")
 def squeeze(x: Tensor, axes: list[int] | None = None) -> Tensor:
     return shapes.squeeze(x, axes or None)
 
 
-@rule("Unsqueeze", exact=True)
+@rule("Unsqueeze")
 def unsqueeze(x: Tensor, axes: list[int]) -> Tensor:
     return shapes.expand_dims(x, axes)
 
 
-@rule("Expand", exact=True)
+@rule("Expand")
 def expand(x: Tensor, shape: list[int]) -> Tensor:
     return shapes.broadcast_to(x, broadcast_shapes(x.shape, affordable(tuple(shape), 1)))
 
 
-@rule("Tile", exact=True)
+@rule("Tile")
 def tile(x: Tensor, repeats: list[int]) -> Tensor:
     if len(repeats) != x.ndim:
         raise ShapeError(f"{repeats} is not a number of repeats for each axis of shape {x.shape}")
@@ -63,7 +63,7 @@ def tile(x: Tensor, repeats: list[int]) -> Tensor:
     return patterns.tile(x, repeats)
 
 
-@rule("Split", exact=True)
+@rule("Split")
 def split(
     x: Tensor, split: list[int] | None = None, *, axis: int, num_outputs: int = 0, outputs: int
 ) -> list[Tensor]:
@@ -77,7 +77,7 @@ def split(
     return shapes.array_split(x, list(itertools.accumulate(split[:-1])), axis)
 
 
-@rule("Slice", exact=True)
+@rule("Slice")
 def slice_(
     x: Tensor,
     starts: list[int],
@@ -129,14 +129,14 @@ def pad(
     return where(framed(movement.full(x.shape, 1, dtypes.BOOL), margins), y, fill.reshape(()))
 
 
-@rule("Trilu", exact=True)
+@rule("Trilu")
 def triangle(x: Tensor, k: Tensor | None = None, *, upper: int) -> Tensor:
     rows, columns = x.shape[-2:]
     above, limit = Iota((columns,))() - Iota((rows, 1))(), 0 if k is None else k.reshape(())
     return where(above >= limit if upper else above <= limit, x, constant(0, x.dtype))
 
 
-@rule("DepthToSpace", exact=True)
+@rule("DepthToSpace")
 def depth_to_space(x: Tensor, *, blocksize: int, mode: BlockOrder = "DCR") -> Any:
     (batch, channels, height, width), side = x.shape, whole(blocksize, "blocksize")
     depth = channels // side**2
@@ -147,7 +147,7 @@ def depth_to_space(x: Tensor, *, blocksize: int, mode: BlockOrder = "DCR") -> An
     return blocks.reshape(batch, depth, height * side, width * side)
 
 
-@rule("SpaceToDepth", exact=True)
+@rule("SpaceToDepth")
 def space_to_depth(x: Tensor, *, blocksize: int, mode: BlockOrder = "DCR") -> Any:
     (batch, channels, height, width), side = x.shape, whole(blocksize, "blocksize")
     blocks = x.reshape(batch, channels, height // side, side, width // side, side)
