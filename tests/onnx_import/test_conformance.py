@@ -22,7 +22,7 @@ NETWORKS = [
     *("shufflenet", "squeezenet", "vgg19", "zfnet512"),
 ]
 BEYOND_ROUNDING = re.compile(r"logsoftmax_small_log_probability_.*_expanded")
-"""These spell out the logarithm of 1 plus less than an ulp, and expect what only LogSoftmax gives."""
+"""These spell out log(1 + x) for x below an ulp, and expect what only LogSoftmax gives."""
 
 
 def array(value):

@@ -182,7 +182,7 @@ def test_probabilities_are_not_squashed_twice(task, width, squashing):
     logits = torch.tensor(np.hstack([0 * x, x]) if width == 1 else x)
     expected = logits.sigmoid() if task == "multilabel" else logits.softmax(1)
     options = scoring.Options(4, task, with_probability=True, passes_invalid=False)
-    for model in (nn.Identity(), squashing()):
+    for model in (nn.Identity(), squashing(), squashing().map(np.log)):
         found = scoring.score(model, [field()], [pa.array(x.tolist())], options)
         np.testing.assert_allclose(found.field("probability").tolist(), expected, atol=1e-6)
         if task != "multilabel":

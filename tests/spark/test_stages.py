@@ -22,6 +22,7 @@ from pyspark.ml.linalg import Vectors
 import lamina as lm
 from lamina import nn
 from lamina.spark import Estimator, Model
+from lamina.train import checkpoints
 
 from .sessions import assert_same_weights, frame_of, outputs, session
 
@@ -373,3 +374,29 @@ def test_features_are_paired_by_name_after_saving(spark, tmp_path, holder):
     with pytest.raises(lm.LaminaError, match=r"trained on \['a', 'b', 'c'\], but .* 'd'\]"):
         loaded.transform(assembled("abd"))
     assert loaded.setFeatureNames(None).transform(assembled("abd")).first().prediction
+
+
+def test_a_checkpoint_is_for_one_run_and_one_order_of_features(spark, tmp_path):
+    table = frame_of(spark, a=X[:, :1], b=X[:, 1:2], label=Y)
+    estimator = regressor(nn.Join(-1) >> nn.Linear(1), checkpointDir=tmp_path, resume=True)
+    frame = table.selectExpr("struct(a, b) features", "label")
+    with checkpoints.reserved(tmp_path), pytest.raises(lm.LaminaError, match="in use by another"):
+        estimator.fit(frame)
+    estimator.fit(frame)
+    with pytest.raises(lm.LaminaError, match="checkpoint is of the features"):
+        estimator.setEpochs(2).fit(table.selectExpr("struct(b, a) features", "label"))
+
+
+def test_doubles_and_integers_keep_their_digits(spark):
+    frame = spark.sql(
+        "select 1700000001.5d + id time, 1700000001L + id count, 1.5 + id label from range(3)"
+    ).selectExpr("*", "cast(time as decimal(12, 1)) exact", "array(time) times")
+    frame = VectorAssembler(inputCols=["time"], outputCol="vector").transform(frame)
+    since = nn.Identity().map(lambda x: x - 1_700_000_000)
+    for name in ("time", "exact", "times", "vector", "count"):
+        found = outputs(Model(model=since, featuresCol=name).transform(frame)).ravel()
+        assert found.tolist() == ([1, 2, 3] if name == "count" else [1.5, 2.5, 3.5])
+    same = Model(model=nn.Identity(), featuresCol="count").transform(frame)
+    assert same.first().prediction == 1700000001
+    model = since >> nn.Linear(1, bias=False, weight_init=1.0)
+    assert regressor(model, featuresCol="vector").fit(frame).history == [{"loss": 0}]

@@ -10,7 +10,6 @@ from contextlib import closing
 from pathlib import Path
 
 import numpy as np
-import safetensors.numpy
 from pyspark.sql import DataFrame
 
 from lamina.errors import FileError, LaminaError, StateError
@@ -32,15 +31,14 @@ class _NeedsShuffle(Exception):
 class Watcher:
     """Shows what the first worker reports, and keeps its latest checkpoint."""
 
-    def __init__(self, visible: bool, folder: str | None, resume: bool) -> None:
+    def __init__(self, visible: bool, folder: Path | None, resume: bool) -> None:
         self._visible, self._tally = visible, Tally({})
         self._progress: Progress | None = None
         self._file: Path | None = None
         self.checkpoint: bytes | None = None
         if folder is not None:
-            self._file = file = files.path_of(folder, "checkpointDir") / CHECKPOINT_NAME
-            with files.attempting("use the folder", file.parent):
-                file.parent.mkdir(parents=True, exist_ok=True)
+            self._file = file = folder / CHECKPOINT_NAME
+            with files.attempting("read", file):
                 self.checkpoint = file.read_bytes() if file.exists() else None
             if self.checkpoint is not None and not resume:
                 raise StateError(
@@ -71,7 +69,8 @@ class Watcher:
         self.checkpoint = checkpoint
         if self._file:
             try:
-                files.write(self._file, safetensors.numpy.load(checkpoint))
+                with files.replacing(self._file) as file:
+                    file.write(checkpoint)
             except FileError as error:
                 warnings.warn(f"{error}; the checkpoint is in memory alone", stacklevel=1)
 

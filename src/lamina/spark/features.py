@@ -20,6 +20,7 @@ _DTYPES: dict[type, type] = {
     types.ShortType: np.int16,
     types.IntegerType: np.int32,
     types.LongType: np.int64,
+    types.FloatType: np.float32,
 }
 
 
@@ -113,4 +114,4 @@ def _dtype(name: str, kind: types.DataType) -> np.dtype:
             f"column {name!r} is of type {kind.simpleString()}, but must hold Vectors, numbers "
             "or arrays of numbers"
         )
-    return np.dtype(_DTYPES.get(type(element), np.float32))
+    return np.dtype(_DTYPES.get(type(element), np.float64))

@@ -7,9 +7,7 @@ import pyarrow as pa
 from pyspark.sql.pandas.types import from_arrow_type
 
 from lamina.errors import ArgumentError
-from lamina.ir.composites.activations import Sigmoid
-from lamina.ir.composites.basic import SoftMax
-from lamina.ir.graph import Operator
+from lamina.train.ranges import Interval
 
 _VECTOR = pa.list_(pa.float64())
 TYPE = pa.struct({"raw": _VECTOR, "prediction": pa.float64(), "probability": _VECTOR})
@@ -17,28 +15,27 @@ SCHEMA = from_arrow_type(TYPE)
 
 
 def results(
-    raw: pa.ListArray, task: str | None, with_probability: bool, ending: Callable[[], Operator]
+    raw: pa.ListArray, task: str | None, with_probability: bool, interval: Callable[[], Interval]
 ) -> pa.StructArray:
     """Where no single number can say what the outputs mean, the prediction is null.
 
-    `ending()` is the model's last operator, which tells logits from probabilities.
+    `interval()` bounds the model's outputs, and so tells logits from probabilities.
     """
     prediction = probability = None
     if task and not np.ptp(raw.value_lengths()):
         values = raw.flatten().to_numpy().reshape(len(raw), -1)
         width = values.shape[1]
-        if task == "classification" or (task == "auto" and width > 1):
-            if width == 1:  # one output stands for two classes, as in Spark's LogisticRegression
-                if _is_squashed(ending()):
-                    raw = _rectangle(values := np.hstack([1 - values, values]))
-                else:
-                    raw, values = _rectangle(np.hstack([-values, values])), values * [0, 1]
-            prediction = np.where(np.isnan(values).any(1), np.nan, values.argmax(1))
-            if with_probability:
-                probability = _shares(values) if _is_squashed(ending()) else _softmax(values)
-        elif task == "multilabel" and with_probability:
-            probability = values if _is_squashed(ending()) else np.exp(-np.logaddexp(0, -values))
-        elif task != "multilabel" and width == 1:
+        if task == "classification" and width == 1:  # two classes, as in LogisticRegression
+            chance = _chances(values, interval())
+            probability = np.hstack([1 - chance, chance])
+            pairs = np.hstack([-values, values]) if _holds_logits(interval()) else probability
+            raw, prediction = _rectangle(pairs), _highest(pairs)
+        elif task in ("classification", "auto") and width > 1:
+            prediction = _highest(values)
+            probability = _shares(values, interval()) if with_probability else None
+        elif task == "multilabel":
+            probability = _chances(values, interval()) if with_probability else None
+        elif width == 1:
             prediction = values[:, 0]
     if with_probability and probability is None:
         raise ArgumentError("probabilityCol needs a model that classifies whole rows; see task")
@@ -50,16 +47,27 @@ def results(
     return pa.StructArray.from_arrays(parts, fields=[*TYPE])
 
 
-def _is_squashed(operator: Operator) -> bool:
-    return isinstance(operator, Sigmoid | SoftMax)
+def _holds_logits(interval: Interval) -> bool:
+    return not (interval.holds_probabilities or interval.holds_their_logarithms)
 
 
-def _softmax(logits: np.ndarray) -> np.ndarray:
-    return _shares(np.exp(logits - logits.max(-1, keepdims=True)))
+def _highest(scores: np.ndarray) -> np.ndarray:
+    return np.where(np.isnan(scores).any(1), np.nan, scores.argmax(1))
 
 
-def _shares(weights: np.ndarray) -> np.ndarray:
-    shares: np.ndarray = weights / weights.sum(-1, keepdims=True)
+def _chances(values: np.ndarray, interval: Interval) -> np.ndarray:
+    """The probability that each output stands for by itself."""
+    if interval.holds_probabilities:
+        return values
+    chances: np.ndarray = np.exp(-np.logaddexp(0, -values) if _holds_logits(interval) else values)
+    return chances
+
+
+def _shares(values: np.ndarray, interval: Interval) -> np.ndarray:
+    """The probabilities of classes that exclude each other."""
+    if not interval.holds_probabilities:
+        values = np.exp(values - values.max(1, keepdims=True))
+    shares: np.ndarray = values / values.sum(1, keepdims=True)
     return shares
 
 

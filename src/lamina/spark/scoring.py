@@ -18,7 +18,6 @@ from pyspark.sql.pandas.functions import arrow_udf
 from lamina import tables
 from lamina.backends.cpu.threads import set_num_threads
 from lamina.errors import ShapeError, StateError
-from lamina.ir.graph import Operator
 from lamina.ir.tensor import Shape
 from lamina.nn import state
 from lamina.nn.batches import batch_bounds
@@ -30,7 +29,7 @@ from lamina.spark.cluster import pickled
 from lamina.spark.columns import Field, as_input
 from lamina.spark.features import Selection
 from lamina.spark.rows import Chosen, Rows, is_sequence, placeholder
-from lamina.train.targets import last_operator
+from lamina.train.ranges import Interval, interval_of
 
 KEPT_MODELS = 4
 """How many compiled models a Python worker keeps between tasks."""
@@ -116,9 +115,9 @@ def _score_valid(model: Layer, columns: list[Rows], options: Options) -> pa.Stru
     raw, per_step = _outputs(model, columns, options.batch_size)
     rows = min(len(raw), options.batch_size)
     steps = max(each.longest if is_sequence(each.shape) else 1 for each in columns)
-    ending = functools.partial(_ending, model, _specs(columns), steps, rows)
+    interval = functools.partial(_interval, model, _specs(columns), steps, rows)
     task = None if per_step else options.task
-    return predictions.results(raw, task, options.with_probability, ending)
+    return predictions.results(raw, task, options.with_probability, interval)
 
 
 def _outputs(model: Layer, columns: list[Rows], size: int) -> tuple[pa.ListArray, bool]:
@@ -163,7 +162,6 @@ def _keeps_steps(model: Layer, specs: Specs, steps: int) -> bool:
 
 
 @functools.lru_cache(KEPT_MODELS)
-def _ending(model: Layer, specs: Specs, steps: int, rows: int) -> Operator:
-    """What computes the model's output."""
+def _interval(model: Layer, specs: Specs, steps: int, rows: int) -> Interval:
     x = as_input([placeholder(*spec, steps, rows) for spec in specs])
-    return last_operator(_first(trace(model, x).result))
+    return interval_of(_first(trace(model, x).result))

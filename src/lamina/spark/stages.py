@@ -1,7 +1,10 @@
 """The two stages of a `pyspark.ml` pipeline."""
 
+import contextlib
 import copy
 import functools
+import json
+from pathlib import Path
 from typing import Any
 
 from pyspark import ml
@@ -17,7 +20,7 @@ from lamina.spark.names import Resolver
 from lamina.spark.params import StageParams, TrainingParams
 from lamina.spark.persistence import Persistent
 from lamina.spark.worker import Job, Trained
-from lamina.train import losses
+from lamina.train import checkpoints, losses
 from lamina.train.history import History
 from lamina.train.measures import named
 from lamina.train.optim import Adam
@@ -87,16 +90,18 @@ class Estimator(ml.Estimator[Model], TrainingParams, Persistent):
             raise ArgumentError(f"the label must be one column, but {value('labelCol')!r} has more")
         if value("resume") and not value("checkpointDir"):
             raise ArgumentError("resume=True needs a checkpointDir")
-        job = self._job(features.fields, label.fields[0])
+        job = self._job(features, label.fields[0])
         parts = [part.alias(str(at)) for at, part in enumerate(features.columns + label.columns)]
         frame = shards.numbered(dataset.select(*parts))
         workers = self._workers(frame)
         frame = shards.dealt(frame, workers) if job.is_dealt else frame
-        watcher = driver.Watcher(value("progress"), value("checkpointDir"), value("resume"))
-        trained = driver.train(frame, job, workers, value("maxRetries"), watcher)
+        folder = value("checkpointDir") and Path(value("checkpointDir")).absolute()
+        with checkpoints.reserved(folder) if folder else contextlib.nullcontext():
+            watcher = driver.Watcher(value("progress"), folder, value("resume"))
+            trained = driver.train(frame, job, workers, value("maxRetries"), watcher)
         return self._model(trained).setParams(featureNames=features.names)
 
-    def _job(self, features: list[columns.Field], label: columns.Field) -> Job:
+    def _job(self, features: Selection, label: columns.Field) -> Job:
         value = self._value
         optimizer = copy.copy(value("optimizer") or Adam())
         if value("learningRate") is not None:
@@ -106,7 +111,8 @@ class Estimator(ml.Estimator[Model], TrainingParams, Persistent):
             measures={"loss": self._required("loss"), **named(value("metrics") or ())},
             optimizer=optimizer,
             clip_norm=value("clipNorm"),
-            features=features,
+            features=features.fields,
+            feature_names=json.dumps(features.names) if features.names else None,
             label=label,
             epochs=value("epochs"),
             batch_size=value("batchSize"),

@@ -18,7 +18,7 @@ from pyspark import BarrierTaskContext, Broadcast
 
 from lamina import randomness
 from lamina.backends.cpu.threads import set_num_threads
-from lamina.errors import LaminaError, ShapeError
+from lamina.errors import LaminaError, ShapeError, StateError
 from lamina.ir.context import Mode
 from lamina.ir.tensor import Shape, Tensor
 from lamina.nn.layer import Layer
@@ -55,6 +55,8 @@ class Job:
     optimizer: Optimizer
     clip_norm: float | None
     features: list[Field]
+    feature_names: str | None
+    """As JSON, whose order counts."""
     label: Field
     epochs: int
     batch_size: int
@@ -137,6 +139,15 @@ class _Worker:
         if attempt.checkpoint:
             self._file.write_bytes(attempt.checkpoint)
             self._position = snapshots.restore(self._learner, self._file)
+            self._require_same_features()
+
+    def _require_same_features(self) -> None:
+        before, now = self._position.batching.get("featureNames"), self._job.feature_names
+        if before and now and before != now:
+            raise StateError(
+                f"the checkpoint is of the features {before:.200}, but now they are {now:.200}; "
+                "give them in the same order, or choose another checkpointDir"
+            )
 
     def _fit_label(self, x: Activity) -> None:
         """A flat label takes the output's shape if it has its size, as a scalar has of one unit."""
@@ -167,6 +178,7 @@ class _Worker:
                 "shuffle": job.shuffle,
                 "repartition": job.is_dealt,
                 "metrics": [*job.measures][1:],
+                "featureNames": job.feature_names,
             },
             goal=Goal("loss", 1),
             patience=None,
