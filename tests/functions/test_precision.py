@@ -59,6 +59,7 @@ def float64_work(model, x):
 
 
 @pytest.mark.parametrize("kind", TIMES)
+@pytest.mark.every_target
 def test_arithmetic_comes_before_narrowing(kind):
     def results(t):
         return [eval(expression, {"np": np, "t": t}) for expression in EXPRESSIONS]
@@ -223,3 +224,41 @@ def test_a_loss_subtracts_before_it_narrows(dtype, shuffle):
     assert trainer.evaluate(t, t + 3)["loss"] == 9
     trainer.fit(t, t + 3, epochs=6, batch_size=16, shuffle=shuffle)
     assert model.state_dict()["delay"] == pytest.approx(3, 1e-5)
+
+
+def test_a_cell_gets_what_was_cast_to_float64():
+    class Gaps(nn.Cell):
+        def initial_state(self, batch):
+            return np.full((batch, 1), EPOCH + 0.1)
+
+        def forward(self, pair):
+            now, before = pair
+            return now - before, now
+
+    t = TIMES["float64"][..., None]
+    gaps, last = (mapped(lambda t: t.astype(np.float64)) >> nn.RNN(Gaps()))(t)
+    np.testing.assert_array_equal(gaps, np.diff(t, axis=1, prepend=EPOCH + 0.1))
+    np.testing.assert_array_equal(last, t[:, -1])
+
+
+LARGE = [
+    *("t + 0.3", "t - u", "t * 1.001", "t / 0.7", "-t", "abs(t)", "np.maximum(t, t[::-1])"),
+    *("t[:, ::-1]", "np.roll(t, 2, 1)", "np.where(u > 0, t, t + 5)", "(t + t.mean(0)) / 2"),
+    *("t.max(1, keepdims=True) + u", "np.floor(t)", "np.stack([t, t + u]).mean(0)", "t + u * 3"),
+]
+SMALL = ["t - t.mean()", "np.diff(t)", "t - t[:, :1]", "np.sin(t / 7)", "t.std(1)", "t % 1000.5"]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_random_arithmetic_agrees_with_numpy(seed):
+    random = np.random.default_rng(seed)
+    steps = [*random.choice(LARGE, random.integers(1, 6)), random.choice(SMALL)]
+
+    def function(given):
+        t, u = given
+        for step in steps:
+            t = eval(step, {"np": np, "t": t, "u": u})
+        return t
+
+    given = TIMES[random.choice(["float64", "int64"])], random.normal(size=STEPS.shape)
+    np.testing.assert_allclose(mapped(function)(given), function(given), 1e-6, 1e-5, err_msg=steps)

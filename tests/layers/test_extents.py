@@ -26,6 +26,7 @@ def test_every_channel_count_grouped_and_depthwise(channels):
 
 
 @pytest.mark.parametrize("outlier", [1e8, np.nan, np.inf])
+@pytest.mark.every_target
 def test_an_outlier_stays_within_its_windows(outlier):
     layer = nn.Conv2d(64, 3, padding=1, bias=False, weight_init=1)
     ones = np.ones((2, 64, 24, 24), np.float32)

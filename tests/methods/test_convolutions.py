@@ -69,6 +69,7 @@ def test_a_huge_stride_compiles_to_a_small_kernel():
     check_both_passes(layer, normal(1, 2, 150_000))
 
 
+@pytest.mark.every_target
 def test_a_long_window_to_one_channel_takes_little_memory():
     x = normal(2, 16, 4000)
     assert lm.explain(nn.Conv1d(1, 1024), x).arena_bytes < 4 * x.nbytes

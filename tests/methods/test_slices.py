@@ -66,6 +66,7 @@ def test_chains_run_in_slices(name):
     np.testing.assert_equal(others, [first] * len(others))
 
 
+@pytest.mark.every_target
 def test_attention_needs_no_memory_for_all_its_scores():
     assert (
         lm.explain(nn.MultiHeadAttention(8), normal(1, 2048, 64)).arena_bytes < 4 * 8 * 2048**2 / 4

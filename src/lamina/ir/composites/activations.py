@@ -27,7 +27,8 @@ class _Leaky(Pointwise):
         return where(x > 0, x, x * slope)
 
     def gradient(self, cotangent: Tensor, y: Tensor, x: Tensor, slope: Tensor) -> list[Tensor]:
-        return [where(x > 0, cotangent, cotangent * slope), where(x > 0, 0, cotangent) * x]
+        leaking = where(x > 0, 0, cotangent)
+        return [where(x > 0, cotangent, leaking * slope), leaking * x]
 
 
 def _leaky(x: Tensor, slope: Tensor | float) -> Tensor:

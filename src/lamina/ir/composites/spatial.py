@@ -13,7 +13,7 @@ from lamina.ir.composites.basic import StopGradient, per_channel
 from lamina.ir.composites.pooling import WindowFold
 from lamina.ir.options import Pair, pair, whole
 from lamina.ir.primitives.convolution import Convolution, TransposedConvolution
-from lamina.ir.primitives.elementwise import as_float, cast
+from lamina.ir.primitives.elementwise import apply, as_float, cast
 from lamina.ir.primitives.movement import inverse, pad, transpose
 from lamina.ir.primitives.pooling import MaxPool, SumPool
 from lamina.ir.primitives.windows import Window, Windows
@@ -301,7 +301,11 @@ class SpatialAveragePooling(_Pooling):
         if not self.divide:
             return sums
         counts = np.outer(*map(self._counted, padded, x.shape[1:3], sums.shape[1:3]))[..., None]
-        return sums / (counts if np.ptp(counts) else int(counts.max()))
+        if np.ptp(counts):
+            return apply("divide", sums, counts)
+        count = int(counts.max())
+        is_exact = not is_global and count.bit_count() == 1  # other reciprocals would round
+        return sums * (1 / count) if is_exact else sums / count
 
     def _counted(self, window: Window, extent: int, positions: int) -> Any:
         starts = np.arange(positions) * window.stride - window.before

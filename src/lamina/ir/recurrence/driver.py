@@ -63,6 +63,11 @@ def recur(
     for carry, update in zip(carries, updates, strict=True):
         if update.dtype.kind == "f" != carry.dtype.kind:
             raise DTypeError(f"a state that starts as {carry.spec} cannot hold {update.spec}")
+    outgrown = [x.dtype != y.dtype == dtypes.DOUBLE for x, y in zip(carries, updates, strict=True)]
+    if any(outgrown):  # the step made its state float64, and must get it back as such
+        pairs = zip(initial, outgrown, strict=True)
+        state = structure.fill(cast(y, dtypes.DOUBLE) if widens else y for y, widens in pairs)
+        return recur(step, x, state, lengths, time_major=time_major, reverse=reverse)
     if any(y.shape[:1] != steps[0].shape[:1] for y in outputs):
         raise ShapeError(f"a step's output must have the batch of {steps[0]}, but is {result[0]}")
     results = [*outputs, *map(cast, updates, [carry.dtype for carry in carries])]
