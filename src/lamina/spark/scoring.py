@@ -107,7 +107,7 @@ def score(
     valid = ~np.logical_or.reduce([*map(Field.invalid, fields, arrays)])
     if not valid.any():
         return pa.nulls(len(valid), predictions.TYPE)
-    columns = [*map(Field.read, fields, (array.filter(valid) for array in arrays))]
+    columns = [*map(Field.read, fields, (array.filter(pa.array(valid)) for array in arrays))]
     return _score_valid(model, columns, options).take(pa.array(valid.cumsum() - 1, mask=~valid))
 
 
