@@ -37,7 +37,7 @@ def assert_trains(model, module, x, backend="cpu"):
     output, _, gradients = lm.forward_backward(model, x, cotangent, backend=backend)
     assert_close(output, expected)
     learned = {key: each.grad for key, each in module.named_parameters() if each.grad is not None}
-    assert gradients.keys() == learned.keys()
+    assert not any(gradients[key].any() for key in gradients.keys() - learned.keys())
     assert_close([gradients[key] for key in learned], list(learned.values()))
     state = model.state_dict()
     assert_close(list(state.values()), [module.state_dict()[key] for key in state])

@@ -162,18 +162,8 @@ def test_wrong_imports_are_explained(arguments, message):
 
 
 def test_a_module_whose_training_cannot_be_converted_still_predicts():
-    class Averaging(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.register_buffer("total", torch.ones(3))
-
-        def forward(self, x):
-            if self.training:
-                self.total += x.sum(0)
-            return x / self.total
-
-    module, x = Averaging(), torch.randn(2, 3)
+    module, x = nn.BatchNorm1d(3, momentum=None), torch.randn(2, 3)
     model = lm.from_torch(module, x)
     assert_predicts(model, module, x, backend="numpy")
-    with pytest.raises(lm.errors.ConversionError, match=r"(?s)cannot train.*assignment in 'total'"):
+    with pytest.raises(lm.errors.ConversionError, match="cannot train"):
         model(x, mode=TRAINING)

@@ -1,191 +1,217 @@
-"""Recording a module with `torch.export`, once for evaluation and once for training."""
+"""Importing a module: each mode is recorded, converted and checked, or else refused."""
 
-import contextlib
-import inspect
-import io
-import warnings
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+import collections
+import math
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.export import Dim, ExportedProgram
-from torch.utils import _pytree as pytree
 
 from lamina import tables
 from lamina.errors import ArgumentError, ConversionError, located
+from lamina.interop.torch.check import Check
+from lamina.interop.torch.example import Example
 from lamina.interop.torch.layer import TorchModule
-from lamina.interop.torch.program import Call, Program, Slot
-from lamina.interop.torch.rules import rule_for
-from lamina.interop.torch.symbolic import symbolic_sizes
-from lamina.interop.torch.transcription import (
-    Transcription,
-    array_of,
-    assigned_keys,
-    plain_tables,
-    target_of,
-    writes_through_views,
-)
-from lamina.ir import dtypes
+from lamina.interop.torch.program import Call, Program, Reference, Slot
+from lamina.interop.torch.recording import Recording, refusal
+from lamina.interop.torch.state import State
+from lamina.interop.torch.values import array_of, constant_call, example_of
+from lamina.interop.torch.variants import SEVERAL, variants
 from lamina.ir.parameter import Parameter
-from lamina.nn.tracing import is_number_list
 
-_COUNTER = "num_batches_tracked"
-"""Batch norm's count of steps. Nothing reads it, and PyTorch loads a state dict without it."""
+_LARGE = 2**25
+"""An example whose results have more elements in all is checked on its first rows."""
 
 
-def imported(module: Any, example: tuple[Any, ...], named: dict[str, Any]) -> TorchModule:
+def imported(module: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> TorchModule:
     if not isinstance(module, torch.nn.Module) or isinstance(module, torch.jit.ScriptModule):
         raise ArgumentError(
             f"expected a torch.nn.Module written in Python, but got {type(module).__name__}"
         )
     if any(map(torch.nn.parameter.is_lazy, module.state_dict(keep_vars=True).values())):
         raise ArgumentError("the module is lazy and has no weights yet; call it once first")
-    caller = _Caller(module, example, named)
-    kinds = {path: type(each).__name__ for path, each in module.named_modules()}
-    layer = TorchModule(kinds, tables.map_leaves(_slot, caller.inputs))
-    _copy_state(module, layer)
-    layer.adopt(False, _recorded(caller, False))
-    try:
-        layer.adopt(True, _recorded(caller, True))
-    except ConversionError as error:  # it can still predict
-        layer.training_refusal = str(error)
-    return layer
+    with torch.inference_mode(False):
+        return _Import(Example(module, arguments, named)).finished()
 
 
-class _Caller(torch.nn.Module):
-    """Calls `module` on a flat list of tensors, with the example's other arguments filled in."""
+class _Import:
+    def __init__(self, example: Example) -> None:
+        self.example, self.state = example, State(example.module)
+        kinds = {path: type(each).__name__ for path, each in example.module.named_modules()}
+        slots = example.structure.fill(
+            example_of(x, example.precision) for x in example.tensors.values()
+        )
+        self.layer = TorchModule(kinds, slots)
+        self.refusals: dict[bool, ConversionError] = {}
 
-    def __init__(self, module: torch.nn.Module, example: tuple[Any, ...], named: Any) -> None:
-        super().__init__()
-        self.module, self.count = module, len(example)
-        arguments = {**dict(zip(_names(module, example, named), example, strict=False)), **named}
-        self.arguments = {name: self._tensors(value) for name, value in arguments.items()}
-        self.inputs = {
-            name: value for name, value in self.arguments.items() if not isinstance(value, _Fixed)
-        }
-        if not tables.flatten(self.inputs)[0]:
-            raise ArgumentError("lm.from_torch needs example arrays to call the module with")
-
-    def _tensors(self, argument: Any) -> Any:
-        leaves, structure = tables.flatten(plain_tables(argument), _is_matrix)
-        if not any(_is_matrix(leaf) or hasattr(leaf, "__array__") for leaf in leaves):
-            return _Fixed(argument)
-        floats = (each.dtype for each in self.module.parameters() if each.is_floating_point())
-        precision = next(floats, torch.float32)
-        arrays = (array_of(x) if torch.is_tensor(x) else dtypes.canonical_array(x) for x in leaves)
-        tensors = [torch.tensor(array).contiguous() for array in arrays]
-        return structure.fill(x.to(precision) if x.is_floating_point() else x for x in tensors)
-
-    def forward(self, tensors: list[torch.Tensor]) -> Any:
-        inputs = tables.flatten(self.inputs)[1].fill(tensors)
-        given = [
-            (name, value.value if isinstance(value, _Fixed) else inputs[name])
-            for name, value in self.arguments.items()
-        ]
-        result = self.module(*dict(given[: self.count]).values(), **dict(given[self.count :]))
-        return plain_tables(result)
-
-
-@dataclass(frozen=True)
-class _Fixed:
-    value: Any
-
-
-def _is_matrix(value: Any) -> bool:
-    """Whether `value` is an array written as lists. A flat list of numbers is an option."""
-    return is_number_list(value) and tables.is_table(value[0])
-
-
-def _names(module: torch.nn.Module, example: tuple[Any, ...], named: Any) -> list[str]:
-    """The names that `forward` gives to the arguments in order."""
-    signature = inspect.signature(module.forward)
-    try:
-        signature.bind(*example, **named)
-    except TypeError as error:
-        raise ArgumentError(f"the example does not fit the module's forward: {error}") from None
-    names = [each.name for each in signature.parameters.values() if each.kind < each.VAR_POSITIONAL]
-    return names + [f"input_{index}" for index in range(len(names), len(example))]
-
-
-def _slot(tensor: torch.Tensor) -> Slot:
-    return Slot(tuple(tensor.shape), array_of(tensor).dtype)
-
-
-def _copy_state(module: torch.nn.Module, layer: TorchModule) -> None:
-    """Give `layer` the module's parameters and persistent buffers."""
-    persistent = module.state_dict().keys()
-    copies: dict[torch.Tensor, Parameter] = {}
-    tensors = dict(module.named_parameters(remove_duplicate=False))
-    buffers = dict(module.named_buffers(remove_duplicate=False))
-    state: Mapping[str, torch.Tensor] = {**tensors, **buffers}
-    keys = [key for key in persistent if key in state and not key.endswith(_COUNTER)]
-    for key in keys:
-        tensor, learns = state[key], key in tensors
-        if tensor not in copies:
+    def finished(self) -> TorchModule:
+        """The layer. A mode that is refused raises when it is used, unless both are."""
+        for key in self.state.persistent:
             with located(f"key {key!r}"):
+                array_of(self.state.tensors[key].detach().flatten()[:0])
+        recordings = {}
+        for training in (False, True):
+            try:
+                recordings[training] = variants(self.example, self.state, training)
+            except ConversionError as error:
+                self.refusals[training] = error
+        self._hold_state([each for found in recordings.values() for each in found])
+        for training, found in recordings.items():
+            try:
+                self.layer.adopt(training, self._program(found, training))
+            except ConversionError as error:
+                self.refusals[training] = error
+        if len(self.refusals) == 2:
+            raise self.refusals[False]
+        for training, cause in self.refusals.items():
+            self.layer.refuse(training, str(cause))
+        return self.layer
+
+    def _hold_state(self, recordings: list[Recording]) -> None:
+        """Give the layer the persistent tensors, and others that carry values between calls."""
+        state, held = self.state, dict.fromkeys(self.state.persistent)
+        self.updated = updated = {key for each in recordings for key in each.updates}
+        while fresh := (updated & _keys_read(recordings, held)) - held.keys():
+            held |= dict.fromkeys(sorted(fresh))
+        self.held = held.keys()
+        copies: dict[torch.Tensor, Parameter] = {}
+        for key in held:
+            tensor = state.tensors[key]
+            # A frozen parameter that the module itself updates is a buffer in all but name.
+            learns = isinstance(tensor, torch.nn.Parameter) and (
+                tensor.requires_grad or key not in updated
+            )
+            if tensor not in copies:
                 copies[tensor] = Parameter(array_of(tensor), trainable=learns)
-        layer.hold(key, copies[tensor], frozen=learns and not tensor.requires_grad)
+            in_frozen_norm = key.rpartition(".")[0] in state.frozen_norms
+            frozen = in_frozen_norm or (learns and not tensor.requires_grad)
+            self.layer.hold(
+                key, copies[tensor], frozen=frozen, optional=key not in state.persistent
+            )
+
+    def _program(self, recordings: list[Recording], training: bool) -> Program:
+        """The first recording must pass, unless the example is too small to train on."""
+        programs, errors = [], []
+        for recording in recordings:
+            try:
+                programs.append(self._checked(recording, training))
+            except ConversionError as error:
+                errors.append(error)
+                is_lone = _batch_size(recording.example) == 1 and _has_lone_statistics(
+                    recording.program
+                )
+                if not programs and not (training and is_lone):
+                    break
+        if not programs:
+            raise errors[0]
+        return replace(programs[0], alternatives=tuple(programs[1:]))
+
+    def _checked(self, recording: Recording, training: bool) -> Program:
+        program = self._linked(recording, training)
+        self.layer.survey(program, recording.example.shapes)
+        fits = program.conditions.hold_for(self.example.shapes)
+        example = self.example if fits else recording.example
+        if (axis := example.batch_axis) is not None:
+            extent = example.extent(axis)
+            if training and extent == 1 and _has_lone_statistics(program):
+                extent = SEVERAL
+            elif _volume(program) > _LARGE:
+                extent = min(extent, 2)
+            resized = example.resized(dict.fromkeys(example.like(axis), extent))
+            example = resized if program.conditions.hold_for(resized.shapes) else example
+        gradient_refusal = None
+        for line in recording.hooks:
+            gradient_refusal = refusal("its backward pass has a hook; remove that", line)
+        check = Check(
+            self.layer, program, replace(recording, example=example), self.state, training
+        )
+        gradient_refusal = check.run(with_gradients=gradient_refusal is None) or gradient_refusal
+        if gradient_refusal is not None:
+            if training:
+                raise gradient_refusal
+            program.gradient_refusal = str(gradient_refusal)
+        return program
+
+    def _linked(self, recording: Recording, training: bool) -> Program:
+        """The program with its assignments, and with constants for what the layer does not hold."""
+        program, state = recording.program, self.state
+        updates = {}
+        for key, (value, line) in recording.updates.items():
+            if key not in self.held:
+                continue
+            if value is None:
+                cause = "gives it another shape or type, or it shares its memory with another"
+                raise refusal(f"{key!r} cannot be kept: a call {cause}", line)
+            if not training:
+                raise refusal(f"a call changes {key!r}, which only a training step can do", line)
+            if (
+                isinstance(tensor := state.tensors[key], torch.nn.Parameter)
+                and tensor.requires_grad
+            ):
+                raise refusal(f"a call changes {key!r}, which only the optimiser can do", line)
+            if tensor.dtype == torch.float64 != self.example.precision:
+                raise refusal(f"a call changes {key!r}, which cannot be kept in float64", line)
+            updates[state.keys[tensor]] = value
+        needed = program.needed([*tables.leaves(program.result), *updates.values()])
+        implied = _implied_by_batch_norm(program, needed)
+        for key, value in updates.items():
+            if value not in implied:
+                program.call("assignment", key, value)
+        for position in needed:
+            if (call := program.calls[position]).target == "parameter":
+                program.calls[position] = self._reading(call)
+        return program.pruned()
+
+    def _reading(self, call: Call) -> Call:
+        (key,), _ = call.arguments
+        tensor = self.state.tensors[key]
+        if key not in self.held:
+            return constant_call(tensor)
+        is_weight = isinstance(tensor, torch.nn.Parameter) or key in self.updated
+        if tensor.dtype != torch.float64 or is_weight:
+            return call
+        return Call("float64", ((array_of(tensor).copy(), key), {}))
 
 
-def _recorded(caller: _Caller, training: bool) -> Program:
-    names = [
-        name if len(leaves) == 1 else f"{name}[{index}]"
-        for name, value in caller.inputs.items()
-        for leaves in [tables.flatten(value)[0]]
-        for index in range(len(leaves))
-    ]
-    with _recording(caller.module, training):
-        tensors = tables.flatten(caller.inputs)[0]
-        sizes = [dict.fromkeys(range(x.ndim), Dim.AUTO) for x in tensors]
-        exported = torch.export.export(caller, (tensors,), dynamic_shapes=(sizes,), strict=False)
-        assigned = sorted(key for key in assigned_keys(exported) if not key.endswith(_COUNTER))
-        program = _transcribed(exported, names)
-        if writes_through_views(exported) or _lacks_rules(program):
-            program = _transcribed(_decomposed(exported), names)
-    for key in assigned:
-        program.add(Call("assignment", ((), {}), module=key.partition(".")[2]))
-    return program
+def _keys_read(recordings: list[Recording], held: Iterable[str]) -> set[str]:
+    """The keys that the results depend on, or the updates of those that are `held`."""
+    keys = set()
+    for each in recordings:
+        updates = [each.updates.get(key, [None])[0] for key in held]
+        needed = each.program.needed(tables.leaves([each.program.result, updates]))
+        calls = (each.program.calls[position] for position in needed)
+        keys |= {call.arguments[0][0] for call in calls if call.target == "parameter"}
+    return keys
 
 
-def _transcribed(exported: ExportedProgram, names: list[str]) -> Program:
-    transcription = Transcription(exported, names)
-    structure: Any = exported.call_spec.out_spec
-    transcription.program.result = pytree.tree_unflatten(transcription.results, structure)
-    return transcription.program
+def _implied_by_batch_norm(program: Program, needed: set[int]) -> set[Reference]:
+    """The updates of statistics that only one batch norm uses, which advances them by itself."""
+    users = collections.defaultdict(list)
+    for position in sorted(needed):
+        for reference in program.calls[position].references:
+            users[reference].append(position)
+    return {
+        Reference(positions[1])
+        for reference, positions in users.items()
+        if [program.calls[each].target for each in (reference.position, *positions)]
+        == ["parameter", "aten.batch_norm", "lamina.running_statistic"]
+    }
 
 
-def _lacks_rules(program: Program) -> bool:
-    calls: list[Any] = [node.operator for node in program.graph().nodes]
-    return any(call.target.startswith("aten.") and not rule_for(call.target) for call in calls)
+def _batch_size(example: Example) -> int | None:
+    return None if (axis := example.batch_axis) is None else example.extent(axis)
 
 
-def _decomposed(exported: ExportedProgram) -> ExportedProgram:
-    """Without changes in place, and with PyTorch's definitions of the operators that we lack."""
-    table: Any = torch.export.default_decompositions()
-    wanted = {each: table[each] for each in table if not rule_for(target_of(each))}
-    decomposed: ExportedProgram = exported.run_decompositions(wanted)
-    return decomposed
+def _shapes(calls: Iterable[Call]) -> list[tuple[int, ...]]:
+    return [call.example.shape or () for call in calls if isinstance(call.example, Slot)]
 
 
-@contextlib.contextmanager
-def _recording(module: torch.nn.Module, training: bool) -> Iterator[None]:
-    """The settings for an export, whose failures become ours. The module is left as it was."""
-    modes = {each: each.training for each in module.modules()}
-    try:
-        module.train(training)
-        with (
-            torch.enable_grad(),
-            symbolic_sizes(module),
-            warnings.catch_warnings(action="ignore"),
-            contextlib.redirect_stderr(io.StringIO()),  # a failed export prints its whole graph
-        ):
-            yield
-    except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
-        if "data-dependent" in cause:
-            cause = "it makes a Python value of a tensor, or branches on one; use torch.where"
-        raise ConversionError(f"{type(module).__name__} cannot be recorded: {cause}") from error
-    finally:
-        for each, mode in modes.items():
-            each.training = mode
+def _volume(program: Program) -> int:
+    return sum(map(math.prod, _shapes(program.calls)))
+
+
+def _has_lone_statistics(program: Program) -> bool:
+    """Whether one sample gives a batch norm too few values to train on, or to show anything."""
+    norms = _shapes(call for call in program.calls if call.target == "aten.batch_norm")
+    return any(math.prod(shape[2:]) < SEVERAL for shape in norms)

@@ -32,12 +32,18 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "TruncToInt": math.trunc,
     "FloorToInt": math.floor,
     "CeilToInt": math.ceil,
+    "RoundToInt": round,
+    "OpaqueUnaryFn_sqrt": math.sqrt,
     **dict.fromkeys(["Pow", "PowByNatural", "FloatPow"], operator.pow),
     **dict.fromkeys(["FloorDiv", "CleanDiv"], operator.floordiv),
     **dict.fromkeys(["IntTrueDiv", "FloatTrueDiv"], operator.truediv),
     **dict.fromkeys(["Mod", "PythonMod"], operator.mod),
 }
 """By the names of the SymPy classes in which PyTorch states its guards."""
+
+
+def extent_name(name: str, axis: int) -> str:
+    return f"{name}.shape[{axis}]"
 
 
 def evaluate(formula: Formula, extents: Mapping[str, int]) -> Any:
@@ -52,14 +58,14 @@ class Conditions(NamedTuple):
     guards: dict[str, Formula]
     """What must hold for them, by its description."""
 
-    def check(self, shapes: Sequence[Shape]) -> None:
+    def check(self, shapes: Sequence[Shape]) -> dict[str, int]:
+        """The extents of inputs of these shapes, by name. Raises if the program does not hold."""
         inputs = list(zip(self.shapes, self.shapes.values(), shapes, strict=True))
         extents: dict[str, int] = {}
-        for name, formulas, shape in reversed(inputs):  # so that the first mention of each wins
+        for name, formulas, shape in inputs:
             if len(shape) != len(formulas):
                 raise ShapeError(f"{name} needs {len(formulas)} axes, but has shape {shape}")
-            pairs = zip(formulas, shape, strict=True)
-            extents |= {formula: extent for formula, extent in pairs if isinstance(formula, str)}
+            extents |= {extent_name(name, axis): extent for axis, extent in enumerate(shape)}
         for name, formulas, shape in inputs:
             if (needed := tuple(evaluate(formula, extents) for formula in formulas)) != shape:
                 raise ShapeError(
@@ -72,3 +78,11 @@ class Conditions(NamedTuple):
                     f"the module's code was recorded where {description}, which is false for "
                     f"shapes {', '.join(map(str, shapes))}; import it again with such an example"
                 )
+        return extents
+
+    def hold_for(self, shapes: Sequence[Shape]) -> bool:
+        try:
+            self.check(shapes)
+        except ShapeError:
+            return False
+        return True

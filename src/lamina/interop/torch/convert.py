@@ -1,67 +1,126 @@
 """Turning the calls of a program into our operators, for one set of input shapes."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
 
 from lamina import tables
-from lamina.errors import ConversionError, located
+from lamina.errors import ConversionError, LoneSampleError, ShapeError, located
+from lamina.interop.torch.conditions import evaluate
 from lamina.interop.torch.program import Call, Program, Slot
 from lamina.interop.torch.rules import rule_for
-from lamina.ir import context
+from lamina.ir import context, dtypes
+from lamina.ir.composites.surrogates import Undifferentiable
+from lamina.ir.composites.updates import After
 from lamina.ir.context import Origin
 from lamina.ir.convert import ConvertBase
 from lamina.ir.graph import Graph, Node
-from lamina.ir.primitives.elementwise import cast
-from lamina.ir.primitives.leaves import Input, as_tensor
+from lamina.ir.primitives.elementwise import cast, where
+from lamina.ir.primitives.leaves import as_tensor, constant, scalar_value
+from lamina.ir.primitives.movement import Broadcast, full
+from lamina.ir.recurrence.bodies import Argument
 from lamina.ir.tensor import Tensor
 from lamina.tables import Activity
 
 
+class Holder(Protocol):
+    """The layer's part in a conversion."""
+
+    def read(self, key: str) -> Tensor:
+        """The value of a key of the state."""
+
+    def assign(self, key: str, value: Tensor) -> Tensor:
+        """The update that gives a key its next value."""
+
+    def origin(self, path: str) -> Origin:
+        """The origin of a submodule's nodes."""
+
+
 class FromTorch(ConvertBase[Any]):
-    """`parameter` reads a key of the state, and `origin` gives that of a submodule's nodes."""
+    """`rules` take the place of the usual ones, for all overloads of the operators they name."""
 
     def __init__(
         self,
+        program: Program,
         inputs: Sequence[Tensor],
-        parameter: Callable[[str], Tensor],
-        origin: Callable[[str], Origin],
+        holder: Holder,
+        rules: Mapping[str, Callable[..., Any]],
     ) -> None:
-        self.origin = origin
-        self.sources = {"input": inputs.__getitem__, "parameter": parameter, "constant": as_tensor}
+        self.program, self.inputs, self.holder, self.rules = program, inputs, holder, rules
+        self.extents = program.conditions.check([x.shape for x in inputs])
+        self.sources = {
+            "input": inputs.__getitem__,
+            "parameter": holder.read,
+            "assignment": holder.assign,
+            "constant": as_tensor,
+            "float64": self._float64,
+            "size": lambda formula: evaluate(formula, self.extents),
+        }
 
-    def run(self, program: Program) -> Activity:
-        graph = program.graph()
-        return tables.map_leaves(self.convert(graph).__getitem__, graph.result)
+    def run(self) -> Activity:
+        graph = self.program.graph()
+        converted = self.convert(graph)
+        outputs = [as_tensor(converted[y]) for y in graph.outputs]
+        if updates := [converted[effect] for effect in graph.effects]:
+            outputs = [After()(y, *updates) for y in outputs]
+        if reason := self.program.gradient_refusal:
+            outputs = [Undifferentiable(reason)(y) for y in outputs]
+        return graph.output_structure.fill(outputs)
+
+    def _float64(self, array: np.ndarray, key: str | None = None) -> Tensor:
+        """A buffer is held in float32, and keeps its other digits until it is given new values."""
+        exact = constant(array, dtypes.DOUBLE)
+        if key is None:
+            return exact
+        held = self.holder.read(key)
+        return where(held == array.astype(dtypes.FLOAT), exact, held)
 
     def can_convert(self, node: Node) -> bool:
         return self._rule(_call(node)) is not None
 
     def convert_node(self, node: Node, inputs: list[Any]) -> list[Any]:
         call = _call(node)
-        origin = self.origin(call.module)
+        origin = self.holder.origin(call.module)
         with context.setting(context.origin, origin), located(origin.label):
             arguments, options = call.bound(inputs)
             if call.dtype is not None and isinstance(arguments[0], Tensor):
                 arguments = cast(arguments[0], call.dtype), *arguments[1:]
-            return [_typed(self._rule(call)(*arguments, **options), call.example)]
+            result = _typed(self._rule(call)(*arguments, **options), call.example)
+            self._compare(result, call)
+            return [result]
 
     def _rule(self, call: Call) -> Any:
-        return self.sources.get(call.target) or rule_for(call.target)
+        name = call.target.removeprefix("aten.").partition(".")[0]
+        return self.sources.get(call.target) or self.rules.get(name) or rule_for(call.target)
+
+    def _compare(self, result: Any, call: Call) -> None:
+        """The module's code may have read these extents, or counted the results."""
+        if call.shapes is None:
+            return
+        found = [y.shape for y in tables.leaves(result)]
+        needed = [tuple(evaluate(n, self.extents) for n in shape) for shape in call.shapes]
+        counts_differ = len(found) != len(needed) and call.target.startswith(_SPLITS)
+        if counts_differ or any(
+            a != b and None not in b for a, b in zip(found, needed, strict=False)
+        ):
+            error = ShapeError(
+                f"{call.target} gives shapes {found} here, where the recording assumes {needed}; "
+                "import the module again with such an example"
+            )
+            error.line = call.line
+            raise error
 
 
 class Survey(FromTorch):
-    """A conversion of the example that carries on after failures, to report them all at once.
+    """A conversion of the example that carries on after failures, to report them all at once."""
 
-    It also holds each result's shape against PyTorch's.
-    """
-
-    def convert(self, graph: Graph) -> dict[Tensor, Any]:
+    def run(self) -> None:
         self.refusals: list[str] = []
-        converted = super().convert(graph)
+        self.convert(self.program.graph())
         if self.refusals:
             listed = "".join(f"\n  {refusal}" for refusal in self.refusals)
             raise ConversionError(f"these operators of the module are not supported:{listed}")
-        return converted
 
     def check(self, graph: Graph) -> None:
         """Left to `convert_node`, since an operator may be known and some of its options not."""
@@ -69,17 +128,18 @@ class Survey(FromTorch):
     def convert_node(self, node: Node, inputs: list[Any]) -> list[Any]:
         call = _call(node)
         if not self.can_convert(node):
-            self.refusals.append(str(call))
+            self.refusals.append(f"{call} ({call.line})")
         elif not any(leaf is _UNKNOWN for leaf in tables.flatten(inputs)[0]):
             try:
-                (result,) = super().convert_node(node, inputs)
-                _compare(result, call.example)
-                return [result]
+                return super().convert_node(node, inputs)
+            except LoneSampleError:  # the example is too small to train on, but others will do
+                pass
             except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
-                self.refusals.append(f"{call}: {error.args[0]}")
+                self.refusals.append(f"{call}: {error.args[0]} ({call.line})")
         return [_UNKNOWN if call.example is None else tables.map_leaves(_stand_in, call.example)]
 
 
+_SPLITS = ("aten.split", "aten.chunk", "aten.unbind")
 _UNKNOWN = object()
 """The result of a refused call, where not even its shape is known."""
 
@@ -91,16 +151,18 @@ def _call(node: Node) -> Call:
 
 def _typed(result: Any, example: Any) -> Any:
     """`result` in PyTorch's types, which do not always follow NumPy's rules."""
-    return cast(as_tensor(result), example.dtype) if isinstance(example, Slot) else result
-
-
-def _compare(result: Any, example: Any) -> None:
-    if isinstance(example, Slot) and result.shape != example.shape:
-        raise ConversionError(f"it gives shape {result.shape}, and in PyTorch {example.shape}")
+    if not isinstance(example, Slot):
+        return result
+    y = as_tensor(result)
+    if example.dtype == dtypes.DOUBLE and y.dtype == dtypes.FLOAT:
+        filling = y.node.inputs[0] if isinstance(y.node.operator, Broadcast) else y
+        if (number := scalar_value(filling)) is not None:  # a cast would round it first
+            return full(y.shape, number, dtypes.DOUBLE)
+    return cast(y, example.dtype)
 
 
 def _stand_in(example: Any) -> Any:
     if not isinstance(example, Slot):
         return example
     known = example.shape is not None and example.dtype.kind != "c"
-    return Input(example.shape or (), example.dtype)() if known else _UNKNOWN
+    return Argument(example.shape or (), example.dtype)() if known else _UNKNOWN

@@ -1,65 +1,127 @@
-"""Reading `Conditions` out of PyTorch's symbolic shapes."""
+"""Symbolic sizes, and the `Conditions` under which a recording holds."""
 
-from collections.abc import Mapping
-from pathlib import Path
+import contextlib
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from enum import Enum, auto
 from typing import Any
 
+import sympy  # type: ignore[import-untyped]
 import torch
+from torch._dynamo.source import LocalSource
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
-from lamina.interop.torch.conditions import FUNCTIONS, Conditions, Formula
+from lamina.interop.torch.conditions import FUNCTIONS, Conditions, Formula, extent_name
+from lamina.interop.torch.example import Axis
+from lamina.interop.torch.program import Reference
+from lamina.interop.torch.values import SYMBOLS
 
-_TORCH = Path(torch.__file__).parent
-_RECORDED = ("nn", "functional.py", "_decomp")
-"""The parts of PyTorch whose branches decide which operators are recorded."""
+
+class Asker(Enum):
+    """Whose code asks a question about sizes."""
+
+    MODULE = auto()
+    LIBRARY = auto()  # PyTorch's functions, on their way to operators
+    KERNEL = auto()  # an operator that is recorded whole
 
 
-def conditions_of(inputs: Mapping[str, Any]) -> Conditions:
-    """What the export that made these fake tensors assumed about their shapes."""
-    sizes: dict[str, Any] = {
-        f"{name}.shape[{axis}]": extent.node
-        for name, x in inputs.items()
-        for axis, extent in enumerate(x.shape)
-        if isinstance(extent, torch.SymInt)
-    }
-    names = {size.expr: name for name, size in reversed(sizes.items()) if size.expr.is_Symbol}
-    environment: Any = next((size.shape_env for size in sizes.values()), None)
+class Sizes(ShapeEnv):
+    """Notes every question about sizes that decides which operators are called.
 
-    def formula(expression: Any) -> Formula:
-        if expression in names:
-            return names[expression]
-        if expression.is_Symbol:  # no input shows it, so it keeps the value that it had
-            return int(environment.backed_var_to_val[expression])
-        if expression.is_Atom:
-            return int(expression) if expression.is_Integer else float(expression)
-        return (type(expression).__name__, *map(formula, expression.args))
+    PyTorch's own list of guards will not do. It holds the choices within its kernels, where ours
+    choose for themselves, and omits a later question that one of those has answered.
+    """
 
-    guards: dict[str, Formula] = {}
-    for guard in environment.guards if sizes else []:
-        expression = environment.replace(guard.expr)
-        if _decides(guard) and (symbols := expression.free_symbols & names.keys()):
-            shown = {symbol: type(symbol)(names[symbol]) for symbol in symbols}
-            if _is_known(condition := formula(expression)):
-                guards[str(expression.xreplace(shown))] = condition
+    def __init__(self) -> None:
+        super().__init__()
+        self.items: dict[Any, Reference] = {}
+        """The call that gives each number that is taken from a tensor."""
+        self.unit_axes: set[Axis] = set()
+        """Where the recording is for an extent of 1 alone, or for all others."""
+        self._axes: dict[Any, Axis] = {}
+        self._inputs: dict[str, torch.Tensor] = {}
+        self._assumed: dict[Any, None] = {}
+        self._asker = Asker.MODULE
+
+    def fake_input(
+        self, mode: FakeTensorMode, name: str, x: torch.Tensor, fixed: Collection[Axis]
+    ) -> torch.Tensor:
+        kinds = [
+            DimDynamic.STATIC if (name, axis) in fixed else DimDynamic.DYNAMIC
+            for axis in range(x.ndim)
+        ]
+        context: Any = StatelessSymbolicContext(dynamic_sizes=kinds)
+        source = LocalSource(f"input_{len(self._inputs)}")
+        self._inputs[name] = fake = mode.from_tensor(x, source=source, symbolic_context=context)
+        for axis, extent in enumerate(fake.shape):
+            if isinstance(extent, torch.SymInt):
+                self._axes[extent.node.expr] = name, axis
+        return fake
+
+    @contextlib.contextmanager
+    def asked_by(self, asker: Asker) -> Iterator[None]:
+        before, self._asker = self._asker, asker
+        try:
+            yield
+        finally:
+            self._asker = before
+
+    def evaluate_sym_node(self, sym_node: Any, *arguments: Any, **options: Any) -> Any:
+        question = sym_node.expr
+        answer = super().evaluate_sym_node(sym_node, *arguments, **options)
+        if self._asker is not Asker.KERNEL and question.free_symbols <= self._axes.keys():
+            is_about_one = isinstance(question, sympy.Eq | sympy.Ne) and 1 in question.args
+            if is_about_one and self._asker is Asker.LIBRARY:
+                self.unit_axes.update(map(self._axes.__getitem__, question.free_symbols))
+            if sym_node.pytype is bool:
+                self._assumed[question if answer else sympy.Not(question)] = None
             else:
-                for symbol in symbols:
-                    value = int(environment.backed_var_to_val[symbol])
-                    guards[f"{names[symbol]} is {value}"] = ("Equality", names[symbol], value)
+                self._assumed[sympy.Eq(question, answer, evaluate=False)] = None
+        return answer
 
-    def extent(size: Any) -> Formula:
-        if isinstance(size, int):
+    def distinguish_ones(self, extents: Iterable[Any]) -> None:
+        """Hold the recording to whether each of `extents` is 1."""
+        with self.asked_by(Asker.LIBRARY):
+            for extent in extents:
+                bool(extent == 1)
+
+    def narrowed_to_one(self) -> set[Axis]:
+        """The axes that PyTorch has come to take for 1, often only to choose a memory layout."""
+        taken = {guard.expr for guard in self.guards}
+        return {axis for symbol, axis in self._axes.items() if sympy.Eq(symbol, 1) in taken}
+
+    def formula(self, size: Any) -> Any:
+        """A number or a symbolic one in terms of the inputs, or None if we cannot compute it."""
+        if not isinstance(size, SYMBOLS):
             return size
-        return found if _is_known(found := formula(size.node.expr)) else int(size.node.hint)
+        return self._formula(size.node.expr)
 
-    return Conditions({name: [*map(extent, x.shape)] for name, x in inputs.items()}, guards)
+    def _formula(self, expression: Any) -> Any:
+        if expression in self._axes:
+            return extent_name(*self._axes[expression])
+        if expression.is_Symbol:
+            return self.items.get(expression)
+        if expression.is_Atom:
+            if not expression.is_number:
+                return bool(expression)
+            return int(expression) if expression.is_Integer else float(expression)
+        name, operands = type(expression).__name__, [*map(self._formula, expression.args)]
+        return (name, *operands) if name in FUNCTIONS and None not in operands else None
 
+    def conditions(self) -> Conditions:
+        guards: dict[str, Formula] = {}
+        for assumed in self._assumed:
+            expression = self.replace(assumed)
+            if (condition := self._formula(expression)) is None:
+                for symbol in expression.free_symbols:
+                    name, value = self._formula(symbol), int(self.backed_var_to_val[symbol])
+                    guards[f"{name} is {value}"] = ("Equality", name, value)
+            elif symbols := expression.free_symbols:
+                shown = {symbol: sympy.Symbol(self._formula(symbol)) for symbol in symbols}
+                guards[str(expression.xreplace(shown))] = condition
 
-def _is_known(formula: Formula) -> bool:
-    if not isinstance(formula, tuple):
-        return True
-    return formula[0] in FUNCTIONS and all(map(_is_known, formula[1:]))
+        def extent(size: Any) -> Formula:
+            return int(size.node.hint) if (found := self.formula(size)) is None else found
 
-
-def _decides(guard: Any) -> bool:
-    """False for a choice within one of PyTorch's kernels, since ours choose for themselves."""
-    path = Path(getattr(guard.sloc.framework_loc, "filename", ""))
-    return not path.is_relative_to(_TORCH) or path.relative_to(_TORCH).parts[0] in _RECORDED
+        shapes: Mapping[str, Any] = self._inputs
+        return Conditions({name: [*map(extent, x.shape)] for name, x in shapes.items()}, guards)

@@ -1,7 +1,8 @@
 """The layer that an imported module becomes."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -11,15 +12,16 @@ from lamina.interop.torch.convert import FromTorch, Survey
 from lamina.interop.torch.program import Program
 from lamina.ir import context
 from lamina.ir.composites.basic import StopGradient
+from lamina.ir.composites.updates import Update
 from lamina.ir.context import Origin
 from lamina.ir.parameter import Parameter
 from lamina.ir.primitives.elementwise import cast
 from lamina.ir.primitives.leaves import Input
-from lamina.ir.tensor import Tensor
+from lamina.ir.tensor import Shape, Tensor
 from lamina.nn import state, tracing
 from lamina.nn.layer import Layer
 from lamina.nn.parameters import Reuse
-from lamina.nn.record import layers_in, record_of
+from lamina.nn.record import held_parameters, layers_in, record_of
 from lamina.tables import Activity
 
 
@@ -53,39 +55,64 @@ class Submodule(Layer):
 class TorchModule(Submodule):
     """What `lm.from_torch` gives. It takes the arrays of the example, in order or by name."""
 
+    training_refusal = ""
+    inference_refusal = ""
+    _optional: frozenset[str] = frozenset()
+    """The keys that PyTorch's state dict lacks."""
+
     def __init__(self, kinds: Mapping[str, str], inputs: dict[str, Activity]) -> None:
         super().__init__(kinds[""])
         for path, kind in kinds.items():
             self.part(path).kind = kind
-        self.training_refusal = ""
         self._inputs = inputs
         self._recorded: dict[bool, Program] = {}
         self._first_keys: dict[Parameter, str] = {}
         self._keys: dict[str, str] = {}
         """For each key of the module, the one at which its parameter is stored."""
 
-    def hold(self, key: str, parameter: Parameter, *, frozen: bool) -> None:
+    def hold(self, key: str, parameter: Parameter, *, frozen: bool, optional: bool) -> None:
         self._keys[key] = self._first_keys.setdefault(parameter, key)
+        if optional:
+            self._optional |= {key}
         if self._keys[key] == key:
             path, _, name = key.rpartition(".")
             record_of(self.part(path)).parameters[name] = parameter
             if frozen:
                 record_of(self.part(path)).frozen_exceptions.add(name)
 
-    def adopt(self, training: bool, program: Program) -> None:
-        """Take `program` for one mode, unless any of its calls fails on the example."""
-        inputs = [Input(slot.shape, slot.dtype)() for slot in tables.flatten(self._inputs)[0]]
+    def buffer_keys(self) -> list[str]:
+        return [key for parameter, key in self._first_keys.items() if not parameter.trainable]
+
+    def survey(self, program: Program, shapes: Sequence[Shape]) -> None:
+        """Raise one error for all the calls of `program` that fail on inputs of `shapes`."""
+        pairs = zip(shapes, tables.leaves(self._inputs), strict=True)
+        inputs = [Input(shape, slot.dtype)() for shape, slot in pairs]
         with tracing.tracing(self, context.Mode.INFERENCE):
-            Survey(inputs, self._parameter, self._origin).run(program)
+            Survey(program, inputs, _Access(self), {}).run()
+
+    def adopt(self, training: bool, program: Program) -> None:
         self._recorded[training] = program
 
-    def forward(self, x: Activity) -> Activity:
-        program = self._recorded.get(self.mode.is_training)
-        if program is None:
+    def refuse(self, training: bool, cause: str) -> None:
+        setattr(self, "training_refusal" if training else "inference_refusal", cause)
+
+    @property
+    def can_predict(self) -> bool:
+        return False in self._recorded
+
+    def program_for(self, training: bool) -> Program:
+        if training in self._recorded:
+            return self._recorded[training]
+        if training:
             raise ConversionError(f"it cannot train, because after train() {self.training_refusal}")
-        inputs = self._accepted(x)
-        program.conditions.check([tensor.shape for tensor in inputs])
-        return FromTorch(inputs, self._parameter, self._origin).run(program)
+        raise ConversionError(f"it can only train, because after eval() {self.inference_refusal}")
+
+    def forward(self, x: Activity) -> Activity:
+        program, inputs = self.program_for(self.mode.is_training), self._accepted(x)
+        return self.run(program.suited_to([tensor.shape for tensor in inputs]), inputs, {})
+
+    def run(self, program: Program, inputs: list[Tensor], rules: Mapping[str, Any]) -> Activity:
+        return FromTorch(program, inputs, _Access(self), rules).run()
 
     def _accepted(self, x: Activity) -> list[Tensor]:
         """The tensors of `x` in the order, and of the types, of the example's."""
@@ -101,21 +128,6 @@ class TorchModule(Submodule):
                 raise DTypeError(f"the module was imported for {slot.dtype}, but got {tensor.spec}")
         return [cast(tensor, slot.dtype) for tensor, slot in pairs]
 
-    def _parameter(self, key: str) -> Tensor:
-        path, _, name = self._keys[key].rpartition(".")
-        owner = self.part(path)
-        held = record_of(owner).parameters[name]
-        value = owner.get_parameter(name, held.shape, dtype=held.dtype, reuse=Reuse.REUSE_ONLY)
-        # This is how batch norm learns that its statistics are frozen.
-        is_constant = not held.trainable and record_of(owner).is_frozen(name)
-        return StopGradient()(value) if is_constant else value
-
-    def _origin(self, path: str) -> Origin:
-        trace, part = tracing.active.get(), self.part(path)
-        assert trace is not None
-        place = trace.paths.get(record_of(part), path)
-        return context.origin.get()._replace(layer=part, label=state.label(place, part))
-
     def state_dict(self) -> dict[str, np.ndarray]:
         """As in PyTorch, a tied weight appears under each of its keys."""
         values = super().state_dict()
@@ -124,4 +136,48 @@ class TorchModule(Submodule):
     def load_state_dict(self, values: Mapping[str, Any], strict: bool = True) -> Self:
         if isinstance(values, Mapping):
             values = {self._keys.get(key, key): value for key, value in values.items()}
+            held = held_parameters(self)
+            absent = {self._keys[key] for key in self._optional} - values.keys() if strict else ()
+            values |= {key: held[key].parameter.numpy() for key in absent}
         return super().load_state_dict(values, strict)
+
+
+_updates: WeakKeyDictionary[tracing.Trace, dict[Parameter, Tensor]] = WeakKeyDictionary()
+"""What the calls of a trace have assigned so far, for a module that it calls more than once."""
+
+
+class _Access:
+    """One call's view of a layer's state."""
+
+    def __init__(self, layer: TorchModule) -> None:
+        trace = tracing.active.get()
+        assert trace is not None
+        self._layer, self._trace = layer, trace
+        self._latest = _updates.setdefault(trace, {})
+        self._earlier = dict(self._latest)
+
+    def _held(self, key: str) -> tuple[Tensor, Parameter, bool]:
+        """The value at the start of the step, its parameter, and whether it is a frozen buffer."""
+        path, _, name = self._layer._keys[key].rpartition(".")
+        owner = self._layer.part(path)
+        held = record_of(owner).parameters[name]
+        value = owner.get_parameter(name, held.shape, dtype=held.dtype, reuse=Reuse.REUSE_ONLY)
+        return value, held, not held.trainable and record_of(owner).is_frozen(name)
+
+    def read(self, key: str) -> Any:
+        value, parameter, is_frozen = self._held(key)
+        # This is how batch norm learns that its statistics are frozen.
+        return StopGradient()(value) if is_frozen else self._earlier.get(parameter, value)
+
+    def assign(self, key: str, value: Tensor) -> Tensor:
+        held, parameter, is_frozen = self._held(key)
+        if is_frozen:
+            return held
+        earlier = self._earlier.get(parameter, held)
+        self._latest[parameter] = Update()(held, cast(value, held.dtype), earlier)
+        return self._latest[parameter]
+
+    def origin(self, path: str) -> Origin:
+        part = self._layer.part(path)
+        place = self._trace.paths.get(record_of(part), path)
+        return context.origin.get()._replace(layer=part, label=state.label(place, part))

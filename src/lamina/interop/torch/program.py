@@ -1,7 +1,7 @@
-"""What `torch.export` recorded of a module, as plain data."""
+"""What was recorded of a module, as plain data."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -47,6 +47,10 @@ class Call(Operator):
     """The path of the submodule that made the call."""
     dtype: np.dtype[Any] | None = None
     """The type that its first argument is converted to."""
+    line: str = ""
+    """The user's line that made it."""
+    shapes: tuple[tuple[Any, ...], ...] | None = None
+    """The extents that later calls assume for each of its results: formulas, or else None."""
 
     __eq__, __hash__ = object.__eq__, object.__hash__
 
@@ -72,10 +76,46 @@ class Program:
     conditions: Conditions
     calls: list[Call] = field(default_factory=list)
     result: Activity = None
+    alternatives: tuple["Program", ...] = ()
+    """Recordings for shapes that `conditions` exclude, such as a batch of one that is squeezed."""
+    gradient_refusal: str = ""
+    """Why its gradients would not be PyTorch's, if so."""
 
     def add(self, call: Call) -> Reference:
         self.calls.append(call)
         return Reference(len(self.calls) - 1)
+
+    def call(self, target: str, *arguments: Any) -> Reference:
+        return self.add(Call(target, (arguments, {})))
+
+    def item(self, results: Reference, index: int | None) -> Reference:
+        """One of the results of a call, or with None its only one."""
+        return results if index is None else self.call("python.getitem", results, index)
+
+    def needed(self, references: Iterable[Reference]) -> set[int]:
+        """The positions of the calls that `references` depend on."""
+        found = {reference.position for reference in references}
+        for position in reversed(range(len(self.calls))):
+            if position in found:
+                found.update(each.position for each in self.calls[position].references)
+        return found
+
+    def pruned(self) -> "Program":
+        """The program without the calls that neither its result nor an assignment needs."""
+        calls = enumerate(self.calls)
+        assignments = [Reference(at) for at, call in calls if call.target == "assignment"]
+        kept = replace(self, calls=[])
+        moved: dict[Reference, Reference] = {}
+        for position in sorted(self.needed([*tables.leaves(self.result), *assignments])):
+            call = self.calls[position]
+            arguments = call.bound([moved[each] for each in call.references])
+            moved[Reference(position)] = kept.add(replace(call, arguments=arguments))
+        kept.result = tables.map_leaves(moved.__getitem__, self.result)
+        return kept
+
+    def suited_to(self, shapes: Sequence[Shape]) -> "Program":
+        """The recording that holds for inputs of `shapes`, or else this one."""
+        return next((each for each in self.alternatives if each.conditions.hold_for(shapes)), self)
 
     def graph(self) -> Graph:
         """The calls that the result needs, and those that change the module."""

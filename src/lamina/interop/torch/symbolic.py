@@ -1,4 +1,4 @@
-"""Keeping sizes symbolic where `torch.export` would fix them at the example's.
+"""Keeping sizes symbolic where PyTorch would fix them at the example's.
 
 It unrolls `nn.RNN`, `nn.LSTM` and `nn.GRU` over time, and `max_pool1d` and `len` take plain
 numbers.
@@ -41,7 +41,7 @@ def _results(kind: str, x: Tensor, state: Sequence[Tensor], *options: Any) -> li
     return [outputs, *(part.new_empty(part.shape) for part in state)]
 
 
-class _Substitutions(torch.overrides.TorchFunctionMode):
+class Substitutions(torch.overrides.TorchFunctionMode):
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, arguments: Any = (), options: Any = None
     ) -> Any:
@@ -51,12 +51,34 @@ class _Substitutions(torch.overrides.TorchFunctionMode):
                 "the size of a PackedSequence depends on values; pass the padded batch instead, "
                 "or load the weights into an nn.RNN, which takes lengths"
             )
+        if function is torch.nn.functional.batch_norm:
+            return _batch_norm(*arguments, **(options or {}))
+        if name == "__setitem__" and _selects_by_tensor(arguments[1]):
+            x, key, value = arguments
+            return x[key].copy_(value) if isinstance(value, Tensor) else x[key].fill_(value)
         if name == "max_pool1d":
             return _max_pool(*arguments, **(options or {}))
         if name not in _RECURRENCES or function is not getattr(torch, name):
             return function(*arguments, **(options or {}))
         x, state, *others = arguments
         return tuple(_recurrence(name, x, state if name == "lstm" else [state], *others))
+
+
+def _selects_by_tensor(key: Any) -> bool:
+    """Whether `key` gives a view, at a position that is the value of a tensor."""
+    entries = key if isinstance(key, tuple) else (key,)
+    arrays = [each for each in entries if isinstance(each, Tensor | list)]
+    return bool(arrays) and all(
+        isinstance(each, Tensor) and not each.ndim and each.dtype != torch.bool for each in arrays
+    )
+
+
+def _batch_norm(
+    x: Tensor, mean: Any, variance: Any, weight: Any, bias: Any, training: bool, **options: float
+) -> Tensor:
+    """Without the test for a lone sample, which ours makes unless its statistics are frozen."""
+    momentum, eps = options["momentum"], options["eps"]
+    return torch.batch_norm(x, weight, bias, mean, variance, training, momentum, eps, False)
 
 
 def _max_pool(
@@ -91,7 +113,7 @@ def symbolic_sizes(module: torch.nn.Module) -> Iterator[None]:
             shadowed.append(names)
     try:
         # Unless oblivious of it, a branch on an extent of 1 leaves no guard.
-        with _config.patch(backed_size_oblivious=True), _Substitutions():  # type: ignore[attr-defined]
+        with _config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
             yield
     finally:
         for names in shadowed:

@@ -6,12 +6,15 @@ result is cast to the type that PyTorch gave. PyTorch decomposes most operators 
 
 from lamina.interop.torch.rules import arithmetic as arithmetic
 from lamina.interop.torch.rules import creation as creation
+from lamina.interop.torch.rules import gradients as gradients
 from lamina.interop.torch.rules import layers as layers
 from lamina.interop.torch.rules import movement as movement
+from lamina.interop.torch.rules import noise as noise
 from lamina.interop.torch.rules import recurrent as recurrent
 from lamina.interop.torch.rules import reductions as reductions
 from lamina.interop.torch.rules import resampling as resampling
 from lamina.interop.torch.rules import spatial as spatial
+from lamina.interop.torch.rules import writing as writing
 from lamina.interop.torch.rules.table import rule_for
 
 __all__ = ["rule_for"]

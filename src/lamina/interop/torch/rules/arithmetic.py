@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from lamina import ir, ops
+from lamina import ops
 from lamina.interop.torch.rules.table import rule
 from lamina.ir.composites import activations
-from lamina.ir.primitives.elementwise import as_float
+from lamina.ir.primitives.elementwise import apply, as_float, promote
 from lamina.ir.tensor import Tensor
 
 _ON_SIZES = "add sub mul truediv floordiv mod pow neg abs eq ne lt le gt ge and_ or_ getitem"
@@ -41,7 +41,7 @@ for _name in _AS_IN_NUMPY.split():
     rule(_name)(getattr(np, _name))
 for _name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "tan2"):
     rule(f"a{_name}")(getattr(np, f"arc{_name}"))
-for _name in ("eq", "ne", "lt", "le", "gt", "ge", "mul", "pow"):
+for _name in ("eq", "ne", "lt", "le", "gt", "ge", "mul"):
     rule(f"{_name}.*")(getattr(operator, _name))
 for _name in ("and", "or", "xor"):
     rule(f"bitwise_{_name}.* __{_name}__.*")(getattr(operator, f"__{_name}__"))
@@ -63,7 +63,7 @@ rule("clamp_max.*")(lambda x, high: np.clip(x, None, high))
 rule("where.self where.Scalar where.ScalarSelf where.ScalarOther")(np.where)
 rule("masked_fill.*")(lambda x, mask, value: np.where(mask, value, x))
 rule("nan_to_num")(lambda x, nan, high, low: np.nan_to_num(x, True, nan or 0.0, high, low))
-rule("mm bmm mv")(np.matmul)
+rule("mm bmm mv vdot")(np.matmul)
 rule("einsum")(lambda formula, operands, path: np.einsum(formula, *operands))
 
 
@@ -76,11 +76,20 @@ rule("sub.*")(lambda a, b, alpha=1: a - _scaled(b, alpha))
 rule("rsub.*")(lambda a, b, alpha=1: b - _scaled(a, alpha))
 
 
+@rule("pow.*")
+def _power(base: Any, exponent: Any) -> Any:
+    """A negative power of an integer is truncated, where NumPy refuses it."""
+    return apply("power", base, exponent) if isinstance(exponent, Tensor) else base**exponent
+
+
 @rule("div.*")
 def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
     if rounding_mode is None:
         return a / b
-    return (a if rounding_mode == "floor" else a - np.fmod(a, b)) // b
+    a, b = promote([a, b])
+    if rounding_mode == "floor":
+        return a // b
+    return np.trunc(a / b) if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
 
 
 @rule("addmm baddbmm")
@@ -99,9 +108,17 @@ rule("relu6")(activations.ReLU6())
 rule("hardsigmoid")(activations.Hardsigmoid())
 rule("hardswish")(activations.Hardswish())
 rule("leaky_relu")(lambda x, slope: activations.LeakyReLU(slope)(x))
-rule("softmax.int _softmax _safe_softmax")(lambda x, axis, _: ops.softmax(x, axis))
+rule("softmax.int _softmax")(lambda x, axis, _: ops.softmax(x, axis))
 rule("log_softmax.int _log_softmax")(lambda x, axis, _: ops.log_softmax(x, axis))
 rule("log_sigmoid")(lambda x: -ops.softplus(-x))
+
+
+@rule("_safe_softmax")
+def _safe_softmax(x: Tensor, axis: int, _: Any) -> Any:
+    """A row of nothing but -inf gives zeros, and no gradient."""
+    blind = x.max(axis, keepdims=True) == -math.inf
+    scores: Any = np.where(blind, 0, x)
+    return np.where(blind, 0, ops.softmax(scores, axis))
 
 
 @rule("hardtanh")
@@ -126,6 +143,3 @@ def _elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Any:
 @rule("prelu")
 def _prelu(x: Tensor, weight: Tensor) -> Any:
     return activations.PReLU(dimensions=max(x.ndim - 2, 0))(x, weight)
-
-
-rule("detach")(lambda x: ir.StopGradient()(x) if isinstance(x, Tensor) else x)

@@ -7,15 +7,17 @@ import numpy as np
 
 from lamina import ops
 from lamina.interop.torch.rules.table import rule
+from lamina.ir.composites.surrogates import with_gradient
 from lamina.ir.primitives.leaves import Iota, as_tensor
 from lamina.ir.primitives.movement import broadcast
+from lamina.ir.recurrence.bodies import arguments_like
 from lamina.ir.tensor import Tensor
 
 rule("sym_size.int")(lambda x, axis: x.shape[axis])
 rule("sym_numel")(lambda x: x.size)
 rule("to.* _to_copy type_as clone contiguous alias lift_fresh_copy")(lambda x, *_, **__: x)
 rule("scalar_tensor")(as_tensor)
-rule("copy")(lambda x, source, _: broadcast(source, x.shape))
+rule("copy")(lambda x, source, _: broadcast(as_tensor(source), x.shape))
 
 
 @rule("full")
@@ -41,12 +43,22 @@ def _range(start: float, stop: float, step: float = 1) -> Any:
 
 rule("arange")(lambda stop: _range(0, stop))
 rule("eye eye.m")(lambda rows, columns=None: _range(0, rows)[:, None] == _range(0, columns or rows))
-rule("rand")(ops.random_uniform)
-rule("randn")(ops.random_normal)
-rule("rand_like")(lambda x: ops.random_uniform(x.shape))
-rule("randn_like")(lambda x: ops.random_normal(x.shape))
+rule("item _local_scalar_dense")(lambda x: ops.stop_gradient(x.reshape(())))
 
 
-@rule("bernoulli.*")
-def _bernoulli(x: Tensor, p: Any = None, generator: None = None) -> Any:
-    return np.less(ops.random_uniform(x.shape), x if p is None else p)
+@rule("rounded", "lamina")
+def _rounded(x: Tensor, digits: int, least: int, largest: float) -> Any:
+    """`x` and its gradient, to the nearest floats with `digits` bits after the point.
+
+    `least` is the exponent of the smallest normal one.
+    """
+
+    def nearest(value: Any) -> Any:
+        # Close to a power of two the logarithm may be off by one, but both grids hold that power.
+        exponent = np.clip(np.floor(np.log2(abs(value))), max(least, digits - 126), 127)
+        step = np.power(2.0, exponent - digits)
+        y = np.rint(value / step) * step
+        return np.where(abs(y) > largest, y * math.inf, y)
+
+    (cotangent,) = arguments_like([x])
+    return with_gradient([nearest(x)], [cotangent], [x], [nearest(cotangent)])[0]

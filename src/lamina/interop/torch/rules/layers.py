@@ -7,7 +7,7 @@ import numpy as np
 from lamina import ir, ops
 from lamina.interop.torch.rules.table import require, rule
 from lamina.ir.composites.basic import Embedding
-from lamina.ir.composites.normalization import Standardize, affine
+from lamina.ir.composites.normalization import Standardize, affine, moments
 from lamina.ir.primitives.movement import full
 from lamina.ir.tensor import Tensor
 from lamina.nn.attention import attend
@@ -24,6 +24,11 @@ def _embedding(weight: Tensor, indices: Tensor, padding: int, by_frequency: bool
     return np.where((indices == padding)[..., None], ops.stop_gradient(rows), rows)
 
 
+def is_frozen(statistic: Tensor) -> bool:
+    """The layer marks a buffer that `freeze` covers by reading it as a constant."""
+    return isinstance(statistic.node.operator, ir.StopGradient)
+
+
 @rule("batch_norm")
 def _batch_norm(
     x: Tensor,
@@ -36,7 +41,7 @@ def _batch_norm(
     eps: float,
     *_: Any,
 ) -> Any:
-    learns = training and not (mean is not None and isinstance(mean.node.operator, ir.StopGradient))
+    learns = training and not (mean is not None and is_frozen(mean))
     norm = ir.SpatialBatchNormalization(
         dimensions=x.ndim - 2, eps=eps, momentum=momentum, training=learns
     )
@@ -44,6 +49,17 @@ def _batch_norm(
         axes = (0, *range(2, x.ndim))
         return Standardize(axes, eps)(x, norm.spread(weight, x), norm.spread(bias, x))
     return norm(x, mean, variance, weight, bias)
+
+
+@rule("running_statistic", "lamina")
+def _running_statistic(running: Tensor, x: Tensor, momentum: float, is_variance: bool) -> Tensor:
+    """What batch norm leaves in `running`, for modules that also use it in other ways."""
+    if is_frozen(running):
+        return running
+    mean, variance = moments(ops.stop_gradient(x), (0, *range(2, x.ndim)))
+    count = x.size // running.size
+    observed = variance * (count / max(count - 1, 1)) if is_variance else mean
+    return running * (1 - momentum) + observed.reshape(running.shape) * momentum
 
 
 @rule("_native_batch_norm_legit_functional")

@@ -10,7 +10,7 @@ from lamina.interop.torch.rules.table import require, rule
 from lamina.ir.functions import shapes
 from lamina.ir.functions.shapes import cut, normalize_axis
 from lamina.ir.functions.subscripts import checked_range
-from lamina.ir.primitives.movement import Pad, along, full
+from lamina.ir.primitives.movement import along
 from lamina.ir.tensor import Tensor
 
 rule("view _unsafe_view reshape")(shapes.reshape)
@@ -88,29 +88,9 @@ def _unfold(x: Tensor, axis: int, size: int, step: int) -> Tensor:
     return shapes.moveaxis(x.take(starts[:, None] + np.arange(size), axis), axis + 1, -1)
 
 
-@rule("slice_scatter")
-def _overwrite(x: Tensor, part: Tensor, axis: int, start: Any, stop: Any, step: int) -> Any:
-    axis = normalize_axis(axis, x.shape)
-    place = Pad(along(x.shape, axis, range(x.shape[axis])[start:stop:step]), x.shape)
-    return np.where(place(full(part.shape, 1, x.dtype)), place(part), x)
-
-
-@rule("select_scatter")
-def _overwrite_one(x: Tensor, part: Tensor, axis: int, index: int) -> Any:
-    return _overwrite(x, shapes.expand_dims(part, axis), axis, index, index + 1 or None, 1)
-
-
 @rule("index.Tensor _unsafe_index.Tensor")
 def _index(x: Tensor, indices: list[Tensor | None]) -> Tensor:
     return x[tuple(slice(None) if index is None else index for index in indices)]
-
-
-@rule("index_put")
-def _put(x: Tensor, indices: list[Any], value: Tensor, accumulate: bool) -> Any:
-    mask = indices[0]
-    simple = len(indices) == 1 and mask.dtype == bool and value.size == 1 and not accumulate
-    require(simple, "any assignment by index arrays but x[mask] = number")
-    return np.where(mask.reshape(mask.shape + (1,) * (x.ndim - mask.ndim)), value.reshape(()), x)
 
 
 @rule("gather")

@@ -8,7 +8,7 @@ from lamina.interop.onnx.export.rules.table import rule
 from lamina.ir import context, dtypes
 from lamina.ir.composites.checks import Checked
 from lamina.ir.composites.sequences import Chunks
-from lamina.ir.primitives.indexing import Gather, ScatterAdd
+from lamina.ir.primitives.indexing import FirstEqual, Gather, ScatterAdd
 from lamina.ir.primitives.movement import Broadcast, Concatenate, Pad, Reshape, Slice, Transpose
 from lamina.ir.tensor import Tensor
 
@@ -72,6 +72,16 @@ def _scatter(onnx: Draft, node: Any, rows: Tensor, positions: Tensor) -> str:
         choose(onnx, rows.dtype, valid, rows, zero),
     )
     return onnx("ScatterND", table, onnx("Unsqueeze", safe, [-1]), terms, reduction="add")
+
+
+@rule(FirstEqual)
+def _first_equal(onnx: Draft, node: Any, positions: Tensor) -> str:
+    safe, valid = _within(onnx, positions, node.operator.count, 1)
+    beyond, none = onnx.constant(len(positions), dtypes.INT), onnx.constant(-1, dtypes.INT)
+    indices = choose(onnx, dtypes.INT, valid, onnx("Range", 0, beyond, 1), beyond)
+    table = onnx("Expand", beyond, (node.operator.count,))
+    firsts = onnx("ScatterElements", table, safe, indices, reduction="min")
+    return choose(onnx, dtypes.INT, valid, onnx("Gather", firsts, safe), none)
 
 
 @rule(Checked)

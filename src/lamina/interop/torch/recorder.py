@@ -1,0 +1,283 @@
+"""Turning the operators that a module calls on fake tensors into the calls of a `Program`."""
+
+import math
+import sys
+import traceback
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch._decomp import _core_aten_decompositions_post_autograd
+from torch._subclasses import FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from lamina import tables
+from lamina.errors import ConversionError
+from lamina.interop.torch import values
+from lamina.interop.torch.aliases import Alias, Aliasing, Memory, View
+from lamina.interop.torch.conditions import Conditions
+from lamina.interop.torch.guards import Asker, Sizes
+from lamina.interop.torch.lines import current_line
+from lamina.interop.torch.program import Call, Program, Reference
+from lamina.interop.torch.rules import rule_for
+from lamina.interop.torch.values import memory_of, plain_tables, target_of, tensors_in
+
+aten = torch.ops.aten
+
+_PLACEMENT = {"layout", "device", "pin_memory", "memory_format", "non_blocking", "requires_grad"}
+_DECOMPOSITIONS: Mapping[Any, Any] = _core_aten_decompositions_post_autograd()
+_DROPOUTS = {aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout}
+_VIEWS_IF_POSSIBLE = {aten.reshape, aten.reshape_as, aten.flatten, aten.contiguous}
+_MODULE_CALL = torch.nn.Module._call_impl.__code__
+
+
+def _normalized(x: torch.Tensor, *arguments: Any) -> torch.Tensor:
+    for vector in tensors_in(arguments):
+        torch._check(x.shape[1] == len(vector), lambda: "batch norm has other channels")  # type: ignore[no-untyped-call]
+    return torch.empty_like(x)
+
+
+_QUICK_FAKES = {aten.batch_norm.default: _normalized}
+"""PyTorch finds this shape by decomposing the operator, in half the time of a ResNet's import."""
+
+
+class Recorder(TorchDispatchMode):
+    """It works below autograd, where composite operators such as `linear` are still whole.
+
+    A real tensor is never computed on or written to: a fake twin takes its place. `keys` names
+    those that are the module's state. Floats of the type `precision` count as float32.
+    """
+
+    def __init__(
+        self, module: torch.nn.Module, keys: Mapping[torch.Tensor, str], precision: torch.dtype
+    ) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.sizes = Sizes()
+        self.fakes = FakeTensorMode(shape_env=self.sizes, allow_non_fake_inputs=True, export=True)
+        self.program = Program(Conditions({}, {}))
+        self.aliasing = Aliasing(self.program)
+        self.twins: dict[torch.Tensor, torch.Tensor] = {}
+        self.writes: list[tuple[Memory, str]] = []
+        """What has been written to, each time with the user's line."""
+        self.reads: list[tuple[Alias, str]] | None = None
+        """If set, it collects what is read likewise."""
+        self.epsilon = torch.finfo(precision).eps
+        """That of the coarsest floats so far."""
+        self.hooks: list[str] = []
+        """The lines that ask for something to happen in the backward pass."""
+        self._aliases: dict[int, tuple[torch.Tensor, Alias]] = {}
+        self._keys, self._precision = keys, precision
+        self._paths = {id(each): path for path, each in module.named_modules()}
+
+    def twin(self, tensor: torch.Tensor) -> torch.Tensor:
+        if isinstance(tensor, FakeTensor):
+            return tensor
+        if tensor not in self.twins:
+            with _disable_current_modes(), torch._C.DisableTorchFunction():
+                if (key := self._keys.get(tensor)) is None:
+                    value = self.program.add(values.constant_call(tensor))
+                else:
+                    value = self.program.call("parameter", key)
+                like: Any = {"dtype": tensor.dtype, "device": tensor.device}
+                with self.fakes, torch.inference_mode(False):
+                    fake: Any = torch.empty_strided(tensor.shape, tensor.stride(), **like)
+            fake._is_param = isinstance(tensor, torch.nn.Parameter)
+            self.twins[tensor] = fake
+            self.bind(fake, Alias(value, False))
+        return self.twins[tensor]
+
+    def bind(self, tensor: torch.Tensor, alias: Alias) -> None:
+        self._aliases[id(tensor)] = tensor, alias  # the tensor keeps its id taken
+
+    def alias(self, tensor: torch.Tensor) -> Alias:
+        return self._aliases[id(self.twin(tensor))][1]
+
+    def read(self, value: Any, with_gradient: bool) -> Any:
+        """A tensor, a symbolic number or an option, as the argument of a call."""
+        if isinstance(value, torch.Tensor):
+            alias = self.alias(value)
+            self.sizes.distinguish_ones(alias.memory.deciding)
+            if self.reads is not None:
+                self.reads.append((alias, current_line()))
+            return self.aliasing.read(alias, with_gradient and value.dtype.is_floating_point)
+        if not isinstance(value, values.SYMBOLS):
+            return value if isinstance(value, int | float | str) else str(value)
+        if (formula := self.sizes.formula(value)) is None:
+            if value.node.hint is None:
+                return self.program.add(Call("a size that depends on values", ((), {})))
+            return value.node.pytype(value)  # which holds the recording to this value
+        return self.program.call("size", formula) if isinstance(formula, str | tuple) else formula
+
+    def write(self, tensor: torch.Tensor, value: Reference, with_gradient: bool) -> None:
+        alias = self.alias(tensor)
+        self.aliasing.write(alias, value, with_gradient)
+        self.writes.append((alias.memory, current_line()))
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, arguments: Any = (), options: Any = None
+    ) -> Any:
+        options = options or {}
+        if operator.namespace in ("prim", "profiler"):
+            return operator(*arguments, **options)
+        with torch._C.DisableTorchFunction():
+            if operator is aten.lift_fresh.default:  # a literal, which the module may write to
+                operator = aten.lift_fresh_copy.default
+            if operator.overloadpacket in _DROPOUTS and not (arguments[1] and arguments[2]):
+                return arguments[0]
+            if operator.overloadpacket in (aten.squeeze, aten.squeeze_):
+                x, *axes = arguments
+                named = tables.leaves(axes) if axes and x.ndim else range(x.ndim)
+                self.sizes.distinguish_ones(x.shape[axis] for axis in named)
+            if not rule_for(target_of(operator)) or any(
+                x.is_out for x in operator._schema.arguments
+            ):
+                with self:
+                    result = _decomposed(operator, arguments, options)
+                if result is not NotImplemented:
+                    return result
+            return self._record(operator, arguments, options)
+
+    def _record(self, operator: Any, arguments: Any, options: Any) -> Any:
+        with_gradient = values.records_gradients()
+        written = values.written_by(operator, arguments, options)
+        reshapes = torch.Tag.inplace_view in operator.tags
+        fakes = torch.utils._pytree.tree_map_only(torch.Tensor, self.twin, (arguments, options))
+        if operator is aten.lift_fresh_copy.default:  # the fake keeps the value, for `item`
+            fakes = arguments, options
+        with self.sizes.asked_by(Asker.KERNEL):
+            result = _QUICK_FAKES.get(operator, operator)(*fakes[0], **fakes[1])
+        first = next(iter(tensors_in(fakes[0][:1])), None)
+        results = tensors_in(result)
+        if isinstance(result, values.SYMBOLS) and result.node.hint is None:
+            call = self._call(operator, arguments, options, None, False)
+            self.sizes.items[result.node.expr] = self.program.add(call)
+        if not written and (not results or result is first):
+            return result
+
+        is_view = first is not None and {*map(memory_of, results)} == {memory_of(first)}
+        if is_view and (reshapes or not written):
+            call = self._call(operator, arguments, options, result, False)
+            self._bind_views(call, fakes[0][0], result)
+            return result
+        if torch.Tag.pointwise in operator.tags and results[0].is_floating_point():
+            with self:  # PyTorch rounds integers before such arithmetic, and NumPy afterwards
+                arguments = [_promoted(x, results[0].dtype) for x in arguments]
+        call = self._call(operator, arguments, options, result, with_gradient)
+        reference = self.program.add(call)
+        for x in written:
+            self.write(x, self._rounded(reference, x), with_gradient)
+        for y, item in [] if written else _items(result):
+            value = self._rounded(self.program.item(reference, item), y)
+            self.bind(y, Alias(value, not with_gradient))
+        if operator is aten.batch_norm.default:
+            self._advance_statistics(call, arguments[3:5])
+        if first is not None and operator.overloadpacket in _VIEWS_IF_POSSIBLE:
+            original, copy = self.alias(first).memory, self.alias(result).memory
+            original.lookalikes.append((copy, first.shape))
+            copy.lookalikes.append((original, first.shape))
+        return result
+
+    def _call(
+        self, operator: Any, arguments: Any, options: Any, result: Any, with_gradient: bool
+    ) -> Call:
+        positional, named = [], {}
+        for formal, given in values.bound(operator, arguments, options):
+            if formal.kwarg_only and formal.name in {"dtype", *_PLACEMENT}:
+                continue
+            # A statistic that is read as a constant would pass for a frozen one.
+            differentiable = with_gradient and not formal.name.startswith("running_")
+            leaves, structure = tables.flatten(plain_tables(given))
+            value = structure.fill([self.read(leaf, differentiable) for leaf in leaves])
+            if formal.kwarg_only:
+                named[formal.name] = value
+            else:
+                positional.append(value)
+        dtype = options.get("dtype")
+        return Call(
+            target_of(operator),
+            (tuple(positional), named),
+            tables.map_leaves(self._example, plain_tables(result)),
+            self._path(),
+            None if dtype is None else values.dtype_of(dtype, self._precision),
+            current_line(),
+            tuple(tuple(map(self._known_extent, y.shape)) for y in tensors_in(result)) or None,
+        )
+
+    def _example(self, value: Any) -> Any:
+        return values.example_of(value, self._precision)
+
+    def _known_extent(self, extent: Any) -> Any:
+        return None if values.hint_of(extent) is None else self.sizes.formula(extent)
+
+    def _path(self) -> str:
+        """The path of the innermost submodule that is being called."""
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        callers = (id(frame.f_locals["self"]) for frame in frames if frame.f_code is _MODULE_CALL)
+        return next((self._paths[each] for each in callers if each in self._paths), "")
+
+    def _bind_views(self, call: Call, base: torch.Tensor, result: Any) -> None:
+        parent = self.alias(base)
+        if call.target == "aten.detach":
+            self.bind(result, parent.detached())
+            return
+        reference = self.program.add(call)
+        for y, item in _items(result):
+            view = parent.child(self.program.item(reference, item), View(call, item))
+            self.bind(y, view if values.records_gradients() or y is base else view.detached())
+
+    def _rounded(self, value: Reference, tensor: torch.Tensor) -> Reference:
+        if not values.is_short(tensor.dtype) or tensor.dtype == self._precision:
+            return value
+        limits = torch.finfo(tensor.dtype)
+        self.epsilon = max(self.epsilon, limits.eps)
+        digits, least = -round(math.log2(limits.eps)), round(math.log2(limits.tiny))
+        return self.program.call("lamina.rounded", value, digits, least, limits.max)
+
+    def _advance_statistics(self, call: Call, statistics: Any) -> None:
+        """The schema of `batch_norm` does not say that it writes them."""
+        x, _, _, mean, variance, training, momentum, *_ = call.arguments[0]
+        if training and mean is not None:
+            for index, before in enumerate([mean, variance]):
+                after = self.program.call("lamina.running_statistic", before, x, momentum, index)
+                self.write(statistics[index], after, False)
+
+
+def _promoted(x: Any, dtype: torch.dtype) -> Any:
+    is_integer = isinstance(x, torch.Tensor) and x.dtype != torch.bool and not x.is_floating_point()
+    return aten._to_copy(x, dtype=dtype) if is_integer else x
+
+
+def _items(result: Any) -> list[tuple[torch.Tensor, int | None]]:
+    if isinstance(result, torch.Tensor):
+        return [(result, None)]
+    return [(y, item) for item, y in enumerate(result) if isinstance(y, torch.Tensor)]
+
+
+def _decomposed(operator: Any, arguments: Any, options: Any) -> Any:
+    """The result by way of other operators, or NotImplemented."""
+    if torch.Tag.inplace_view in operator.tags:
+        return NotImplemented
+    written = values.written_by(operator, arguments, options)
+    if written and (functional := _functional(operator)) is not None:
+        outs = {each.name for each in operator._schema.arguments if each.is_out}
+        given = {name: value for name, value in options.items() if name not in outs}
+        for x, y in zip(written, tensors_in(functional(*arguments, **given)), strict=True):
+            if x.shape != y.shape:
+                raise ConversionError(f"`out` has shape {x.shape}, and would be resized")
+            x.copy_(y)
+        return written[0] if len(written) == 1 else tuple(written)
+    if operator in _DECOMPOSITIONS:
+        return _DECOMPOSITIONS[operator](*arguments, **options)
+    return operator.decompose(*arguments, **options)
+
+
+def _functional(operator: Any) -> Any:
+    """The operator that gives what this one writes, in place or to `out`."""
+
+    def signature(each: Any) -> list[str]:
+        return [str(formal.type) for formal in each._schema.arguments if not formal.is_out]
+
+    packet = getattr(aten, target_of(operator).split(".")[1], None)
+    overloads = [getattr(packet, name) for name in packet.overloads()] if packet else []
+    pure = (each for each in overloads if not each._schema.is_mutable)
+    return next((each for each in pure if signature(each) == signature(operator)), None)

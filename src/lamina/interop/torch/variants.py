@@ -1,0 +1,66 @@
+"""The recordings that one mode needs, because PyTorch treats an extent of 1 in its own way."""
+
+import contextlib
+import itertools
+from collections.abc import Iterable
+
+from lamina.errors import ConversionError
+from lamina.interop.torch.example import Axis, Example
+from lamina.interop.torch.recording import Recording, record
+from lamina.interop.torch.state import State
+
+SEVERAL = 4
+"""The extent that stands for all but 1. Batch statistics of two samples would hide too much."""
+_MOST_GROUPS = 3
+
+
+def variants(example: Example, state: State, training: bool) -> list[Recording]:
+    """One for the example, then one for each other way in which squeezed extents can be 1."""
+    general = _general(example, state, training)
+    groups = _groups(example, general.unit_axes)
+    own = [example.extent(min(group)) for group in groups]
+    found = []
+    for choice in itertools.product(*[(n, SEVERAL if n == 1 else 1) for n in own]):
+        extents = {axis: n for group, n in zip(groups, choice, strict=True) for axis in group}
+        ones = [axis for axis, extent in extents.items() if extent == 1]
+        resized = general.example.resized(extents)
+        if not ones and resized.shapes == general.example.shapes:
+            found.append(general)
+        else:
+            with contextlib.suppress(ConversionError):  # these shapes stay refused
+                found.append(record(resized, state, training, ones))
+    return found or [general]
+
+
+def _general(example: Example, state: State, training: bool) -> Recording:
+    """A recording that takes as few of the example's extents of 1 for granted as it can."""
+    found = None
+    if (axis := example.batch_axis) is not None and example.extent(axis) == 1:
+        with contextlib.suppress(ConversionError):
+            found = record(_widened(example, example.like(axis)), state, training)
+    if found is None or not _covers(found, example):
+        try:
+            found = record(example, state, training)
+        except ConversionError:
+            if found is None:  # or else it is code that cannot take one sample
+                raise
+    for group in _groups(example, found.narrowed - found.unit_axes):
+        with contextlib.suppress(ConversionError):
+            wider = record(_widened(found.example, group), state, training)
+            found = wider if _covers(wider, example) else found
+    return found
+
+
+def _covers(recording: Recording, example: Example) -> bool:
+    """Whether it holds for the example, but for extents that get recordings of their own."""
+    axes = [axis for group in _groups(example, recording.unit_axes) for axis in group]
+    adjusted = example.resized({axis: recording.example.extent(axis) for axis in axes})
+    return recording.program.conditions.hold_for(adjusted.shapes)
+
+
+def _groups(example: Example, axes: Iterable[Axis]) -> list[frozenset[Axis]]:
+    return list(dict.fromkeys(map(example.like, sorted(axes))))[:_MOST_GROUPS]
+
+
+def _widened(example: Example, axes: Iterable[Axis]) -> Example:
+    return example.resized(dict.fromkeys(axes, SEVERAL))

@@ -1,0 +1,80 @@
+"""Values whose gradient is not their derivative."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from lamina.errors import ConversionError
+from lamina.ir.composite import Composite
+from lamina.ir.graph import ancestry
+from lamina.ir.primitives.elementwise import cast
+from lamina.ir.recurrence.bodies import arguments_like, substitute
+from lamina.ir.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class StraightThrough(Composite):
+    """`value`, whose cotangent goes unchanged to `source`."""
+
+    def expand(self, value: Tensor, source: Tensor) -> Tensor:
+        return value
+
+    def gradient(self, cotangent: Tensor, y: Tensor, value: Tensor, source: Tensor) -> list[Any]:
+        return [None, cast(cotangent, source.dtype)]
+
+
+@dataclass(frozen=True)
+class Undifferentiable(Composite):
+    """`value`. A gradient that would pass through it to `sources` is an error."""
+
+    reason: str
+
+    def expand(self, value: Tensor, *sources: Tensor) -> Tensor:
+        return value
+
+    def gradient(self, cotangent: Tensor, y: Tensor, *arguments: Tensor) -> list[Any]:
+        raise ConversionError(self.reason)
+
+
+@dataclass(frozen=True, eq=False)
+class CustomGradient(Composite):
+    """Takes `(values, sources, saved)`, and gives `values`.
+
+    The cotangents of `sources` are `shares`, a function of `arguments`. Those stand for the
+    cotangents of `values`, and then for `saved`.
+    """
+
+    arguments: list[Tensor] = field(repr=False)
+    shares: list[Tensor] = field(repr=False)
+
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+    def expand(self, values: list[Tensor], sources: list[Tensor], saved: list[Tensor]) -> Any:
+        return values
+
+    def gradient(self, cotangents: Any, y: Any, values: Any, sources: Any, saved: Any) -> list[Any]:
+        given = dict(zip(self.arguments, [*cotangents, *saved], strict=True))
+        pairs = zip(substitute(self.shares, given), sources, strict=True)
+        return [None, [cast(share, source.dtype) for share, source in pairs], None]
+
+
+def with_gradient(
+    values: Sequence[Tensor],
+    cotangents: Sequence[Tensor],
+    sources: Sequence[Tensor],
+    shares: Sequence[Tensor],
+) -> list[Tensor]:
+    """`values`, such that `sources` get the cotangents `shares` and nothing else gets any.
+
+    `shares` have been traced from `cotangents`, which are placeholders for those of `values`.
+    """
+    dependent, operands = set(cotangents), list(shares)
+    for node in ancestry(shares):
+        if not dependent.isdisjoint(node.inputs):
+            dependent.update(node.outputs)
+            operands += node.inputs
+    saved = [x for x in dict.fromkeys(operands) if x not in dependent]
+    arguments = arguments_like([*cotangents, *saved])
+    body = substitute(shares, dict(zip([*cotangents, *saved], arguments, strict=True)))
+    results: list[Tensor] = CustomGradient(arguments, body)(list(values), list(sources), saved)
+    return results
