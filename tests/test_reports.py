@@ -6,6 +6,8 @@ import pytest
 import lamina as lm
 from lamina import nn
 
+pytestmark = pytest.mark.every_target
+
 ROWS = np.random.default_rng(0).standard_normal((5, 32), np.float32)
 REPORTS = pytest.mark.parametrize("report", [lm.explain, lm.profile])
 

@@ -1,5 +1,6 @@
 """Reading pandas frames and series, without importing pandas."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,21 +14,46 @@ def is_frame(value: object) -> bool:
 
 def frame_array(frame: Any) -> np.ndarray:
     """The values in row-major order. An error names the column that holds text or a gap."""
-    if frame.ndim == 1:
-        return _column(frame)
-    columns = [_column(series) for _, series in frame.items()]
-    return np.stack(columns, axis=1) if columns else np.zeros(frame.shape)
+    values: np.ndarray = frame.to_numpy()
+    if values.dtype.kind not in "biuf" or (values.dtype.kind == "f" and np.isnan(values).any()):
+        values = _column(frame) if frame.ndim == 1 else _by_type(frame)
+    return np.ascontiguousarray(values)
 
 
-def require_same_order(first: Any, second: Any, axis: str, roles: str) -> None:
+def labels(axis: Any) -> tuple[str, ...]:
+    """An index's labels as text, in which form they are compared and saved."""
+    return tuple(map(str, axis.tolist()))
+
+
+def require_same_order(values: Sequence[Any], axis: str) -> None:
     """Frames are read by position, which would pair the same labels in another order wrongly."""
-    if is_frame(first) and is_frame(second) and hasattr(first, axis) and hasattr(second, axis):
-        ours, theirs = getattr(first, axis), getattr(second, axis)
-        if not ours.equals(theirs) and len(ours) == len(theirs) and ours.isin(theirs).all():
-            raise ArgumentError(
-                f"{roles} have the same {axis} in different orders; align them with reindex(), or "
-                "use to_numpy() to pair them by position"
-            )
+    found = [getattr(value, axis) for value in values if is_frame(value) and hasattr(value, axis)]
+    for index, ours in enumerate(found):
+        for theirs in found[:index]:
+            if len(ours) == len(theirs) and not ours.equals(theirs) and ours.isin(theirs).all():
+                raise ArgumentError(
+                    f"two frames or series have the same {axis} in different orders; align them "
+                    "with reindex(), or use to_numpy() to pair them by position"
+                )
+
+
+def _by_type(frame: Any) -> np.ndarray:
+    """Mixed, nullable or faulty columns. pandas is slow for each column, so types go together."""
+    places: dict[Any, list[int]] = {}
+    for place, dtype in enumerate(frame.dtypes.tolist()):
+        places.setdefault(dtype, []).append(place)
+    blocks = []
+    for dtype, columns in places.items():
+        part = frame.take(columns, axis=1)
+        plain = np.dtype(getattr(dtype, "numpy_dtype", dtype if dtype.kind in "biuf" else object))
+        if plain.kind in "biuf" and not part.isna().to_numpy().any():
+            blocks.append(part.to_numpy(plain))
+        else:
+            blocks.append(np.stack([_column(series) for _, series in part.items()], axis=1))
+    if not blocks:
+        return np.zeros(frame.shape)
+    order = np.argsort(np.concatenate([*places.values()]))
+    return np.concatenate(blocks, axis=1).take(order, axis=1)
 
 
 def _column(series: Any) -> np.ndarray:

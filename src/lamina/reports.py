@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lamina import backends, tables
+from lamina import backends
 from lamina.backends import cpu
 from lamina.backends.cpu.plan import Plan
 from lamina.ir import dtypes
@@ -16,7 +16,7 @@ from lamina.ir.context import Mode, Origin, Phase
 from lamina.ir.graph import Graph
 from lamina.ir.options import whole
 from lamina.ir.primitives.effects import Assign
-from lamina.nn import tracing
+from lamina.nn import inputs, tracing
 from lamina.nn.gradients import forward_backward_graph
 from lamina.nn.layer import Layer, require_layer
 from lamina.nn.record import held_parameters, record_of, walk
@@ -127,9 +127,9 @@ def profile(model: Layer, x: Activity, backward: bool = False, *, repeats: int =
     return Profile(kernels, times)
 
 
-def timed(plan: Plan, inputs: Sequence[np.ndarray], repeats: int) -> list[Kernel]:
+def timed(plan: Plan, given: Sequence[np.ndarray], repeats: int) -> list[Kernel]:
     """The kernels of `plan` with their median times, after a run that warms the caches."""
-    arrays = [*inputs, *(np.empty(*spec) for spec in plan.results)]
+    arrays = [*given, *(np.empty(*spec) for spec in plan.results)]
     plan.fill(arrays)
     runs = [plan.times(arrays) for _ in range(repeats)]
     return [
@@ -145,7 +145,7 @@ def timed(plan: Plan, inputs: Sequence[np.ndarray], repeats: int) -> list[Kernel
 
 def _compiled(model: Layer, x: Activity, backward: bool) -> tuple[Plan, list[np.ndarray]]:
     """A plan that assigns no parameter, and the arrays to run it on."""
-    leaves, structure = tables.flatten(x, tracing.is_number_list)
+    leaves, structure = inputs.flatten(x)
     arrays = [dtypes.canonical_array(leaf) for leaf in leaves]
     x, mode = structure.fill(arrays), Mode.TRAINING if backward else Mode.INFERENCE
     graph = tracing.trace(require_layer(model), x, mode)

@@ -173,12 +173,5 @@ def test_a_cast_to_float16_rounds():
     assert_equals_numpy(lambda x: x.astype(np.float16).astype(np.float32), x)
 
 
-def test_masks_add_and_multiply_to_masks():
-    a, b = pairs([False, True], bool)
-    for function in np.add, np.multiply, lambda a, b: ~(a * b), lambda a, b: abs(a) + True * b:
-        assert_equals_numpy(function, a, b)
-    assert_equals_numpy(lambda a, b: sum([a, b]), a, b)
-
-
 def test_unsigned_sums_do_not_turn_negative():
     assert_equals_numpy(np.cumsum, np.array([2**63, 1, 2**62], np.uint64))

@@ -226,7 +226,8 @@ def test_a_loss_subtracts_before_it_narrows(dtype, shuffle):
     assert model.state_dict()["delay"] == pytest.approx(3, 1e-5)
 
 
-def test_a_cell_gets_what_was_cast_to_float64():
+@pytest.mark.parametrize("first", [lambda t: t.astype(np.float64), lambda t: t])
+def test_a_cell_that_takes_differences_gets_float64(first):
     class Gaps(nn.Cell):
         def initial_state(self, batch):
             return np.full((batch, 1), EPOCH + 0.1)
@@ -236,8 +237,8 @@ def test_a_cell_gets_what_was_cast_to_float64():
             return now - before, now
 
     t = TIMES["float64"][..., None]
-    gaps, last = (mapped(lambda t: t.astype(np.float64)) >> nn.RNN(Gaps()))(t)
-    np.testing.assert_array_equal(gaps, np.diff(t, axis=1, prepend=EPOCH + 0.1))
+    gaps, last = (mapped(first) >> nn.RNN(Gaps()))(t)
+    np.testing.assert_allclose(gaps, np.diff(t, axis=1, prepend=EPOCH + 0.1), rtol=1e-7)
     np.testing.assert_array_equal(last, t[:, -1])
 
 

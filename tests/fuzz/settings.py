@@ -112,6 +112,7 @@ def on_threads(count):
     chosen = threads.pool.chosen
     lm.set_num_threads(count)
     try:
-        yield
+        with replaced((threads.machine, "available_cores", lambda: count)):
+            yield
     finally:
         threads.pool.chosen, threads.pool.ready = chosen, False

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
+from fuzz.settings import on_threads
 from layers.comparison import normal
 
-import lamina as lm
 from lamina import nn
 from methods.reference import check_both_passes, methods
 
@@ -28,14 +28,10 @@ def test_small_loops_run_side_by_side(name, lengths):
 
 
 def test_the_bits_do_not_depend_on_the_threads():
-    model, x, before = MODELS["two stacks"](), normal(2, 300, 9), lm.get_num_threads()
-    results = []
-    try:
-        for threads in (1, 2, 5):
-            lm.set_num_threads(threads)
+    model, x, results = MODELS["two stacks"](), normal(2, 300, 9), []
+    for threads in (1, 2, 5):
+        with on_threads(threads):
             results += [model(x) for _ in range(5)]
-    finally:
-        lm.set_num_threads(before)
     np.testing.assert_equal(results[1:], results[:-1])
 
 

@@ -236,6 +236,7 @@ def kernels(layer, x):
 
 
 @pytest.mark.parametrize("name", TAKEN_APART)
+@pytest.mark.every_target
 def test_what_was_taken_apart_compiles_as_our_layer(name):
     (nodes, ours), x = TAKEN_APART[name], normal(2, 5, 16)
     assert_agrees(over_rows(nodes), x)
@@ -267,6 +268,7 @@ def test_a_near_miss_keeps_its_own_meaning(name, old, new):
         "a = Div(q, two) s = MatMul(a, t)",
     ],
 )
+@pytest.mark.every_target
 def test_attention_that_was_taken_apart_needs_no_more_kernels(scores):
     signature = "(float[2, 2, 9, 4] q, float[2, 2, 9, 4] k, float[2, 2, 9, 4] v) => (float y)"
     nodes = f"t = Transpose<perm = [0, 1, 3, 2]>(k) {scores} w = Softmax(s) y = MatMul(w, v)"

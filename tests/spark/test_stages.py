@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import sklearn.linear_model
 import sklearn.metrics
@@ -373,7 +374,7 @@ def test_features_are_paired_by_name_after_saving(spark, tmp_path, holder):
     np.testing.assert_array_equal(outputs(loaded.transform(assembled("bcA"))), expected)
     with pytest.raises(lm.LaminaError, match=r"trained on \['a', 'b', 'c'\], but .* 'd'\]"):
         loaded.transform(assembled("abd"))
-    assert loaded.setFeatureNames(None).transform(assembled("abd")).first().prediction
+    assert loaded.setFeatureNames([]).transform(assembled("abd")).first().prediction
 
 
 def test_a_checkpoint_is_for_one_run_and_one_order_of_features(spark, tmp_path):
@@ -400,3 +401,25 @@ def test_doubles_and_integers_keep_their_digits(spark):
     assert same.first().prediction == 1700000001
     model = since >> nn.Linear(1, bias=False, weight_init=1.0)
     assert regressor(model, featuresCol="vector").fit(frame).history == [{"loss": 0}]
+
+
+def test_names_pass_between_pandas_and_spark(spark, tmp_path):
+    data = pd.DataFrame(X[:, :2], columns=["a", "b"])
+    table = frame_of(spark, a=data.a, b=data.b, label=Y)
+    ab, ba = (VectorAssembler(inputCols=[*names], outputCol="features") for names in ("ab", "ba"))
+    layer = nn.Linear(1).build(data)
+    found = outputs(Model(model=layer).transform(ba.transform(table)))
+    np.testing.assert_allclose(found, layer(data), atol=1e-6)
+    regressor(nn.Linear(1)).fit(ab.transform(table)).save(tmp_path / "stage")
+    layer = Model.load(tmp_path / "stage").getModel()
+    np.testing.assert_array_equal(layer(data[["b", "a"]]), layer(X[:, :2]))
+
+
+def test_two_logits_suit_sparks_binary_evaluator(spark):
+    labels = (X[:, 0] > 0).astype(int)
+    frame = frame_of(spark, features=X, label=labels)
+    model = nn.Linear(2, weight_init=[[-1, 9, 0, 0], [1, 9, 0, 0]], bias=False)
+    fitted = regressor(model, loss=lm.losses.cross_entropy).fit(frame)
+    margins = np.diff(fitted.getModel()(X))[:, 0]
+    area = evaluation.BinaryClassificationEvaluator().evaluate(fitted.transform(frame))
+    assert area == pytest.approx(sklearn.metrics.roc_auc_score(labels, margins)) and area > 0.99

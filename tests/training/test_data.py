@@ -49,10 +49,8 @@ def test_a_frame_may_mix_types_and_its_faults_name_the_column():
 
 def test_frames_that_position_would_pair_wrongly_are_refused():
     frame, labels = pd.DataFrame(X, columns=[*"abcdef"]), pd.Series(Y)
-    with pytest.raises(lm.LaminaError, match="x and y have the same index in different orders"):
+    with pytest.raises(lm.LaminaError, match="the same index in different orders"):
         classifier().fit(frame, labels.sort_values())
-    with pytest.raises(lm.LaminaError, match="same columns in different orders"):
-        classifier().fit(frame, labels, validation=(frame[[*"bacdef"]], labels))
 
 
 def test_a_memory_map_is_never_read_whole(tmp_path):

@@ -50,3 +50,25 @@ def test_a_parameter_rests_while_no_gradient_reaches_it(name, barrier, accumulat
 def test_forward_backward_gives_zeros_where_no_gradient_arrives():
     grads = lm.forward_backward(nn.Linear(3).map(lm.ops.stop_gradient), X, Y)[2]
     assert len(grads) == 2 and not any(each.any() for each in grads.values())
+
+
+@pytest.mark.parametrize("barrier", ["stop_gradient", "unused", "argmax"])
+def test_a_parameter_within_a_cell_rests_too(barrier):
+    class Cell(nn.Cell):
+        def __init__(self):
+            super().__init__()
+            self.used, self.other = nn.Linear(3), nn.Linear(3)
+
+        def initial_state(self, batch):
+            return X[:batch] * 0
+
+        def forward(self, pair):
+            x, h = pair  # `used` reaches the output only through the state
+            return BARRIERS[barrier](h, self.other(x), lm.ops.stop_gradient), self.used(x + h)
+
+    x = normal(4, 4, 3)
+    model = nn.RNN(Cell()).map(lambda result: result[0]).build(x)
+    before = model.state_dict()
+    lm.Trainer(model, loss=lm.losses.mse, optimizer=lm.optim.AdamW(0.1)).step(x, x)
+    for key, value in model.state_dict().items():
+        assert (value == before[key]).all() == ("other" in key), key

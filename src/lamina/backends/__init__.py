@@ -1,7 +1,7 @@
 """Turning a graph into something that runs: native code by default, or the NumPy reference."""
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TypeAlias
@@ -11,9 +11,8 @@ import numpy as np
 from lamina import memory, randomness, tables
 from lamina.backends import cpu
 from lamina.backends.cpu import Workspace as Workspace
-from lamina.backends.cpu.jit import lock as lock
 from lamina.backends.cpu.plan import Plan
-from lamina.backends.cpu.shortcut import Shortcut, shortcut_for
+from lamina.backends.cpu.shortcut import Shortcut, Test, shortcut_for
 from lamina.backends.cpu.shortcut import declined as declined
 from lamina.backends.numpy import NumpyInterpreter
 from lamina.errors import ArgumentError
@@ -87,6 +86,7 @@ def shortcut(
     x: Activity,
     arrays: list[np.ndarray],
     tokens: tuple[object, ...],
+    tests: Sequence[Test],
     structure: Structure,
 ) -> Shortcut:
     """A quicker way to run `executable` again, which has just run on `arrays`, taken from `x`."""
@@ -94,7 +94,7 @@ def shortcut(
     if not isinstance(executable, Plan) or list(map(id, leaves)) != list(map(id, arrays)):
         return declined
     finish = operator.itemgetter(0) if structure == tables.LEAF else structure.fill
-    return shortcut_for(executable, x, tokens, finish)
+    return shortcut_for(executable, x, tokens, tests, finish)
 
 
 class Noisy:

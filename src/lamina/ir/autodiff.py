@@ -12,6 +12,7 @@ from lamina.ir.primitives.leaves import Float64Input
 from lamina.ir.primitives.movement import full
 from lamina.ir.primitives.reduction import sum_to
 from lamina.ir.tensor import Tensor
+from lamina.tables import Activity
 
 
 def gradients(seeds: Sequence[tuple[Tensor, Tensor]], targets: Sequence[Tensor]) -> list[Tensor]:
@@ -35,10 +36,18 @@ def backpropagate(
 
     cotangents: dict[Tensor, Tensor] = {}
 
-    def accumulate(tensor: Tensor, share: Tensor | None) -> None:
-        if share is not None and tensor in varying:
+    def accumulate(tensor: Tensor, share: Tensor) -> None:
+        if tensor in varying:
             share = cast(sum_to(share, tensor.shape), tensor.dtype)
             cotangents[tensor] = cotangents[tensor] + share if tensor in cotangents else share
+
+    def distribute(argument: Activity, share: Activity) -> None:
+        """Any part of a table of shares may be None."""
+        if tables.is_table(share):
+            for pair in zip(tables.entries(argument), tables.entries(share), strict=True):
+                distribute(*pair)
+        elif share is not None:
+            accumulate(argument, share)
 
     for tensor, seed in seeds:
         accumulate(tensor, seed)
@@ -50,10 +59,7 @@ def backpropagate(
             incoming = node.structure.fill(or_zeros(cotangents, output) for output in node.outputs)
             arguments = node.arguments(node.inputs)
             shares = node.operator.gradient(incoming, node.result, *arguments)
-            for argument, share in zip(arguments, shares, strict=True):
-                if share is not None:
-                    for pair in zip(*map(tables.leaves, (argument, share)), strict=True):
-                        accumulate(*pair)
+            distribute(list(arguments), list(shares))
     return {target: cotangents[target] for target in targets if target in cotangents}
 
 

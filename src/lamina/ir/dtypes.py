@@ -1,6 +1,8 @@
 """Element types. Floats are float32, but for float64 where `precision.py` or a cast asks for it."""
 
 import functools
+import math
+from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -45,6 +47,12 @@ def numeric_array(value: Any) -> np.ndarray:
         return value
     if frames.is_frame(value):
         return frames.frame_array(value)
+    if hasattr(value, "toarray"):  # one of SciPy's sparse matrices
+        size = math.prod(value.shape) * value.dtype.itemsize
+        memory.require(size, f"the sparse matrix of shape {value.shape}, as a dense array,")
+        return numeric_array(value.toarray())
+    if isinstance(value, Mapping):
+        raise DTypeError(f"expected one array, but got a {type(value).__name__} of {list(value)}")
     if hasattr(type(value), "fill_value") and np.ma.is_masked(value):
         raise NonFiniteError("the array has masked entries; give them a value with filled()")
     if type(value) in (list, tuple):

@@ -5,7 +5,7 @@ from operator import is_
 from typing import Any
 
 from lamina.errors import located
-from lamina.ir import composite, context
+from lamina.ir import changing, composite, context
 from lamina.ir.composite import Composite, Effects
 from lamina.ir.graph import Graph, Node, Operator, Rule
 from lamina.ir.parameter import Parameter
@@ -17,11 +17,14 @@ from lamina.ir.tensor import Tensor
 from lamina.tables import Activity
 
 
-def expand(graph: Graph, *, completely: bool = False, first: Rule | None = None) -> Graph:
+def expand(
+    graph: Graph, *, completely: bool = False, first: Rule | None = None, lifts: bool = True
+) -> Graph:
     """Replace composites by their definitions, and list the effects that this brings out.
 
     Unless `completely`, composites that have their own gradient stay, ready for autodiff.
     `first` may expand some in its own way. Each parameter is then read by a single node.
+    `lifts` lets constants that change become parameters, which a scan's body cannot read.
     """
 
     def expands(operator: Operator) -> bool:
@@ -41,7 +44,8 @@ def expand(graph: Graph, *, completely: bool = False, first: Rule | None = None)
         assignments = [_assign(*pair) for pair in effects.assignments.items()]
         graph = graph.replacing(graph.result, graph.effects + effects.checks + assignments)
         draws = effects.draws
-    return simplify(graph)
+    # Before simplifying, which would give a factor that passes through 1 a graph of its own.
+    return simplify(changing.lifted(graph) if lifts else graph)
 
 
 def _assign(parameter: Parameter, value: Tensor) -> Tensor:

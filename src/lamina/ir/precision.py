@@ -6,19 +6,22 @@ would change more than its last digit. Twins that no node reads are no part of t
 they end at products, convolutions, recurrences and activations, which so never run in float64.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum, auto
 
 import numpy as np
 
 from lamina import tables
+from lamina.ir.changing import Changing
 from lamina.ir.composites.basic import StopGradient
 from lamina.ir.composites.normalization import Moments, Standardize
 from lamina.ir.composites.pooling import WindowFold
 from lamina.ir.composites.sequences import Rearranged
+from lamina.ir.composites.tables import ConcatTable, Identity, JoinTable, SelectTable
 from lamina.ir.context import Phase
 from lamina.ir.dtypes import DOUBLE, FLOAT, DType, carried
-from lamina.ir.graph import Graph, Node, Operator
+from lamina.ir.graph import Graph, Node, Operator, ancestry
 from lamina.ir.passes import expand
 from lamina.ir.primitives.elementwise import FUNCTIONS, Cast, Domain, Elementwise, cast
 from lamina.ir.primitives.host import GeneralModule
@@ -43,6 +46,7 @@ class Kind(IntEnum):
 
 _TWINNED = (Kind.CONSTANT, Kind.MIXED, Kind.EXACT)
 _MOVES = (View, Pad, Concatenate, Gather, Rearranged, StopGradient)
+_TABLE_OPERATORS = (Identity, ConcatTable, JoinTable, SelectTable)
 
 _SELECTING = {"where", "negative", "absolute", "relu"}
 """These give the same whether rounding comes before or after."""
@@ -61,6 +65,30 @@ def keep_precision(graph: Graph) -> Graph:
     inputs = graph.input_structure.fill(widening.inputs.get(x, x) for x in graph.inputs)
     graph = Graph(inputs, graph.result, graph.effects, graph.mode)
     return expand(graph) if any(type(n.operator) is WindowFold for n in graph.nodes) else graph
+
+
+def is_float64_data(x: Tensor) -> bool:
+    """Whether a traced float32 tensor follows from a float64 input by nothing that narrows."""
+    exact: set[Tensor] = set()
+    for node in ancestry([x]) if x.dtype == FLOAT else ():
+        keeps = _has_twin(node.operator) or isinstance(node.operator, _TABLE_OPERATORS)
+        if _is_float64_input(node) or (keeps and not exact.isdisjoint(node.inputs)):
+            exact.update(node.outputs)
+    return x in exact
+
+
+def needs_digits(x: Tensor, nodes: Sequence[Node]) -> bool:
+    """Whether some of these traced nodes take an offset or a period from `x`."""
+    scaled = {x}
+    for node in nodes:
+        if not scaled.isdisjoint(node.inputs):
+            function = _function(node)
+            is_by_constant = any(type(y.node.operator) is Constant for y in node.inputs)
+            if function in (*_DISCONTINUOUS, "subtract") or (function == "add" and is_by_constant):
+                return True
+            if is_by_constant or isinstance(node.operator, (*_MOVES, *_TABLE_OPERATORS)):
+                scaled.update(node.outputs)
+    return False
 
 
 def _needs_attention(node: Node) -> bool:
@@ -178,6 +206,8 @@ def _converted(node: Node, dtype: DType, x: _Operand) -> _Operand:
         is_wide = x.kind in (_TWINNED if dtype == DOUBLE else (Kind.MIXED, Kind.EXACT))
         return _Operand(cast(x.wide if is_wide else x.narrow, dtype), kind)
     narrow = cast(x.narrow, FLOAT)
+    if isinstance(read := node.inputs[0].node.operator, Read) and type(read.parameter) is Changing:
+        return _Operand(narrow, Kind.CONSTANT, x.narrow)
     if _promotes(node):
         kind = Kind.CONSTANT if x.kind is Kind.CONSTANT else Kind.EXACT
         return _Operand(narrow, kind, cast(x.narrow, DOUBLE))

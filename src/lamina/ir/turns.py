@@ -5,7 +5,8 @@ in which they came. The queue relies on each list operation being atomic, and so
 turn that meets no other costs a fraction of a microsecond.
 """
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from threading import Lock, get_ident
 from typing import Any, TypeAlias, TypeVar
 
@@ -19,7 +20,14 @@ T = TypeVar("T")
 Turn: TypeAlias = tuple[Any, int, "Claim"]
 """A lock that is held until the turn ends, its thread, and its claim."""
 
+STUCK_SECONDS = 1.0
+"""After so long, a waiting reader looks again for turns that it may overtake."""
+
 _queue: list[Turn] = []
+_paused: dict[Turn, list[Turn]] = {}
+"""The turns that are running a user's Python, each with the readers that have overtaken it."""
+_resuming: set[Turn] = set()
+_overtaking = Lock()
 _writes = parameter.writes.data
 
 
@@ -57,15 +65,71 @@ def _wait(turn: Turn) -> None:
     earlier, (_, own_thread, claim) = queue[: queue.index(turn)], turn
     if any(thread == own_thread for _, thread, _ in earlier):
         return  # Python inside a graph calls a model: the others may be waiting for it
-    for ended, _, other in earlier:
-        if claim.conflicts(other) or other.conflicts(claim):
-            with ended:
-                pass
+    is_stuck = False
+    while True:
+        ahead = _overtake(turn, earlier, is_stuck) if _paused and not claim.writes else earlier
+        if all(_ends(other, STUCK_SECONDS) for other in ahead if _clash(turn, other)):
+            return
+        earlier, is_stuck = [other for other in earlier if other in _queue], True
 
 
-def copies(parameters: Collection[Parameter]) -> list[np.ndarray]:
-    """Their values at one moment."""
-    return Claim(parameters).run(lambda: [each.numpy() for each in parameters])
+def _clash(first: Turn, second: Turn) -> bool:
+    return first[2].conflicts(second[2]) or second[2].conflicts(first[2])
+
+
+def _ends(turn: Turn, seconds: float = -1) -> bool:
+    """Wait for the end of `turn`. Returns whether it came in time."""
+    has_ended = False
+    try:
+        has_ended = bool(turn[0].acquire(timeout=seconds))
+        return has_ended
+    finally:
+        if has_ended:
+            turn[0].release()
+
+
+def _overtake(reader: Turn, earlier: list[Turn], is_stuck: bool) -> list[Turn]:
+    """`earlier` without the turns that cannot go on before a paused one does.
+
+    That one may be waiting for this reader, as when a NumpyLayer calls a model on a thread pool.
+    It has written nothing yet, since assignments come last. One that is about to resume is
+    overtaken only as a last resort, or a stream of readers would starve it.
+    """
+    with _overtaking:
+        passable = {other for other in _paused if is_stuck or other not in _resuming}
+        held: list[Turn] = []
+        for other in earlier:
+            if other in passable or any(_clash(other, each) for each in held):
+                held.append(other)
+        if any(_clash(reader, other) for other in held):
+            for other in passable.intersection(held):
+                _paused[other].append(reader)
+    return [other for other in earlier if other not in held]
+
+
+@contextmanager
+def paused() -> Iterator[None]:
+    """Let readers overtake this thread's turn within the block, and then wait for them."""
+    own = [turn for turn in _queue.copy() if turn[1] == get_ident() and turn not in _paused]
+    try:
+        with _overtaking:
+            _paused.update({turn: [] for turn in own})
+        yield
+    finally:
+        _resuming.update(own)
+        while readers := _readers_ahead(own):
+            for reader in readers:
+                _ends(reader)
+
+
+def _readers_ahead(own: list[Turn]) -> list[Turn]:
+    """Those that have overtaken these turns and still run. With none left, the pause is over."""
+    with _overtaking:
+        readers = [reader for turn in own for reader in _paused.get(turn, ()) if reader in _queue]
+        for turn in () if readers else own:
+            _paused.pop(turn, None)
+            _resuming.discard(turn)
+        return readers
 
 
 def assign(values: Mapping[Parameter, np.ndarray]) -> None:
@@ -92,8 +156,14 @@ def pause_writers() -> None:
 
 
 def resume_writers(in_child: bool) -> None:
+    global _overtaking
     turn = _forks.pop(get_ident())
     _queue.remove(turn)
     turn[0].release()
     if in_child:  # which has no other thread
         _queue[:] = [other for other in _queue if other[1] == turn[1]]
+        _overtaking = Lock()
+        kept = _paused.keys() & _queue
+        _paused.clear()
+        _resuming.clear()
+        _paused.update({other: [] for other in kept})

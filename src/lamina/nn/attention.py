@@ -196,14 +196,23 @@ class TransformerEncoderLayer(Layer):
         name: str | None = None,
     ) -> None:
         super().__init__(name=name)
-        if activation not in _ACTIVATIONS:
-            raise ArgumentError(f"activation must be 'relu' or 'gelu', not {activation!r}")
         self.dropout, self.activation, self.norm_first = dropout, activation, norm_first
         self.self_attn = MultiHeadAttention(num_heads, dropout=dropout, bias=bias, causal=causal)
         self.linear1 = Linear(whole(dim_feedforward, "dim_feedforward"), bias=bias)
         self.linear2 = _Projection(bias=bias)
         self.norm1 = LayerNorm(eps=layer_norm_eps, bias=bias)
         self.norm2 = LayerNorm(eps=layer_norm_eps, bias=bias)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """An option that the constructor hands to the parts is handed to them again."""
+        if name == "activation" and value not in _ACTIVATIONS:
+            raise ArgumentError(f"activation must be 'relu' or 'gelu', not {value!r}")
+        if "self_attn" in vars(self) and name in ("num_heads", "causal", "dropout"):
+            setattr(self.self_attn, name, value)
+        if name == "layer_norm_eps":
+            self.norm1.eps = self.norm2.eps = value
+        elif name not in ("num_heads", "causal"):
+            super().__setattr__(name, value)
 
     def forward(self, x: Activity) -> Activity:
         x, padding, mask = _arguments(x, ("x", *_MASKS))

@@ -3,27 +3,36 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from lamina import tables
-from lamina.errors import ShapeError, located
+from lamina.errors import LaminaError, ShapeError, located
 from lamina.ir import dtypes
+from lamina.ir.collection import graphs_collected
 from lamina.ir.context import Mode
+from lamina.ir.graph import Graph
 from lamina.ir.options import whole
-from lamina.nn import state, tracing
+from lamina.ir.primitives.movement import Transpose
+from lamina.ir.recurrence import Recurrence
+from lamina.nn import inputs, state, tracing
+from lamina.nn.record import walk
 from lamina.tables import Activity
 
 if TYPE_CHECKING:
     from lamina.nn.layer import Layer
+
+ROUNDING = 1e-4
+"""How far, as a share of the largest result, another batch may move a sample's result."""
 
 
 class Samples:
     """An array, or a table of equally long ones. Only the rows that are asked for are read."""
 
     def __init__(self, data: Activity, role: str) -> None:
-        leaves, self.structure = tables.flatten(data, tracing.is_number_list)
+        leaves, self.structure = inputs.flatten(data)
         with located(role):
             self.arrays = [dtypes.numeric_array(leaf) for leaf in leaves]
         lengths = {array.shape[:1] for array in self.arrays}
@@ -51,9 +60,13 @@ def batch_bounds(count: int, batch_size: int, *, lone_last: bool = True) -> list
 
 
 def predict(layer: Layer, x: Activity, batch_size: int) -> Activity:
+    """`layer(x)`, in batches if that gives the same."""
     samples = Samples(x, "x")
+    bounds = batch_bounds(len(samples), batch_size)
+    if len(bounds) == 2 or reads_first_axis_as_time(layer, lambda: samples[: bounds[1]]):
+        return layer(samples[:], mode=Mode.INFERENCE)
     results: list[np.ndarray] = []
-    for start, stop in itertools.pairwise(batch_bounds(len(samples), batch_size)):
+    for start, stop in itertools.pairwise(bounds):
         outputs, structure = tables.flatten(layer(samples[start:stop], mode=Mode.INFERENCE))
         results = results or [np.empty((len(samples), *y.shape[1:]), y.dtype) for y in outputs]
         for result, output in zip(results, outputs, strict=True):
@@ -63,4 +76,51 @@ def predict(layer: Layer, x: Activity, batch_size: int) -> Activity:
                     f"made shape {output.shape} of {stop - start} samples; call the model itself"
                 )
             result[start:stop] = output
+    if _mixes_samples(layer, samples, results, min(bounds[1], max(bounds[-1] - bounds[-2], 2))):
+        return layer(samples[:], mode=Mode.INFERENCE)
     return structure.fill(results)
+
+
+def _mixes_samples(layer: Layer, samples: Samples, results: list[np.ndarray], size: int) -> bool:
+    """Whether `size` samples from all over the data give other results when they meet."""
+    rows = np.linspace(len(samples) - 1, 0, max(size, 2)).round().astype(int)
+
+    def probe() -> list[np.ndarray]:
+        return tables.leaves(layer(samples[rows], mode=Mode.INFERENCE))
+
+    try:
+        found = probe()
+    except LaminaError:  # it takes only single samples
+        return False
+    # Noise makes any two calls differ, and so says nothing about the samples.
+    return not _agree(found, [result[rows] for result in results]) and _agree(found, probe())
+
+
+def _agree(firsts: list[np.ndarray], seconds: list[np.ndarray]) -> bool:
+    for first, second in zip(firsts, seconds, strict=True):
+        largest = abs(second[np.isfinite(second)]).max(initial=0) if second.dtype.kind == "f" else 0
+        if first.shape != second.shape or not np.allclose(
+            first, second, rtol=0, atol=ROUNDING * largest, equal_nan=True
+        ):
+            return False
+    return True
+
+
+def reads_first_axis_as_time(layer: Layer, example: Callable[[], Activity]) -> bool:
+    """Whether a time-major recurrence runs along the axis that batches are cut from."""
+    if not any(getattr(each, "time_major", False) for _, each in walk(layer)):
+        return False
+    with graphs_collected():
+        return _has_time_first(tracing.trace(layer, example()))
+
+
+def _has_time_first(graph: Graph) -> bool:
+    leading = set(graph.inputs)  # the tensors whose first axis is the inputs'
+    for node in graph.nodes:
+        operator = node.operator
+        if isinstance(operator, Recurrence) and operator.time_major and node.inputs[0] in leading:
+            return True
+        if not (isinstance(operator, Transpose) and operator.order[0]):
+            extents = {x.shape[:1] for x in node.inputs if x in leading}
+            leading.update(y for y in node.outputs if y.shape[:1] in extents)
+    return False

@@ -11,6 +11,7 @@ from lamina.ir import dtypes
 from lamina.ir.composites import basic
 from lamina.ir.options import whole
 from lamina.ir.tensor import Shape, Tensor
+from lamina.nn import tracing
 from lamina.nn.builtin import ArrayLayer
 from lamina.nn.parameters import Initializer, Regularizer, check_regularizer, fan_in_uniform
 
@@ -55,6 +56,10 @@ class Weighted(ArrayLayer):
             raise ArgumentError(f"{name} must be True or False{hint}")
         if name.endswith("_regularizer"):
             check_regularizer(value)
+        if name.endswith("_init") and self._record.parameters and tracing.active.get() is None:
+            raise ArgumentError(
+                f"the layer is built, so assigning {name} would do nothing; use load_state_dict"
+            )
         if name.endswith("_init") and value is not None and not callable(value):
             with located(name):
                 dtypes.numeric_array(value)

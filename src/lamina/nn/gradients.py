@@ -63,7 +63,8 @@ def differentiate(
     """
     with tracing.tracing(model, mode) as trace, located(state.label("", model)):
         inputs = tracing.placeholders(x), tracing.placeholders(target)
-        result, ends, seeds = objective(trace.call(model, inputs[0], None), inputs[1])
+        output = trace.call(model, inputs[0], None)
+        result, ends, seeds = objective(output, trace.names.targets(inputs[1], learns=True))
         learning = {
             key: held
             for key, held in held_parameters(model).items()

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from lamina import ir
 from lamina.errors import ArgumentError
-from lamina.ir import context
-from lamina.nn import tracing
+from lamina.ir import context, turns
+from lamina.nn import locking, tracing
 from lamina.nn.builtin import Builtin
 from lamina.tables import Activity
 
@@ -26,6 +26,9 @@ class _Untraced:
             context.setting(tracing.active, None),
             context.setting(context.pinned_mode, None),
             context.setting(context.origin, context.Origin()),
+            context.setting(tracing.findings, None),
+            locking.unlocked(),
+            turns.paused(),
         ):
             return self.function(*arguments)
 
@@ -55,6 +58,9 @@ class NumpyLayer(Builtin):
             )
         backward = None if self.backward is None else _Untraced(self.backward)
         return ir.GeneralModule(_Untraced(self.function), backward)
+
+    def traced_options(self) -> list[object]:
+        return []  # its functions run at every call
 
     def describe(self) -> str:
         return _Untraced(self.function).__name__

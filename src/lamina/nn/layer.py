@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import reprlib
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from types import FunctionType
 from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from lamina import backends, memory, tables
-from lamina.errors import ArgumentError, TraceError
+from lamina.errors import ArgumentError, DTypeError, TraceError
 from lamina.ir import context, dtypes
+from lamina.ir.collection import graphs_collected
 from lamina.ir.composites.tables import ConcatTable
 from lamina.ir.context import Mode
 from lamina.ir.options import is_whole, real
 from lamina.ir.parameter import Parameter
 from lamina.ir.primitives.leaves import as_tensor
 from lamina.ir.tensor import Spec, Tensor
-from lamina.nn import batches, state, tracing
+from lamina.nn import batches, bytecode, state, tracing
 from lamina.nn.parameters import Initializer, Regularizer, Reuse, check_regularizer, initial_value
 from lamina.nn.programs import Programs
 from lamina.nn.record import Record, held_parameters, layers_in, record_of, walk
@@ -37,6 +40,8 @@ class Layer:
 
     has_parameters: ClassVar[bool] = True
     """False promises that `forward` never calls `get_parameter`, so there is nothing to build."""
+    takes_keys_in_order: ClassVar[bool] = False
+    """True says that `forward` reads a dict by position, so that other keys are an error."""
 
     _record: Record
     _programs: Programs
@@ -75,6 +80,8 @@ class Layer:
         if current is not None and (self._record in current.paths or _is_traced(x)):
             return current.call(self, tracing.tensors_of(x), mode)
         top = mode or Mode.INFERENCE
+        if current is not None:
+            tracing.note_evaluated(self)
         if type(x) is not np.ndarray and _is_traced(x):  # a graph that is being wired by hand
             with tracing.tracing(self, top) as current:
                 return current.call(self, tracing.tensors_of(x), mode)
@@ -93,16 +100,36 @@ class Layer:
 
     def build(self, x: Activity) -> Self:
         """Create the parameters for inputs like `x`, without running anything."""
-        tracing.trace(self, x)
+        with graphs_collected():
+            tracing.trace(self, x)
         return self
 
     def summary(self, x: Activity) -> Summary:
         """Each layer's output shape and parameters for inputs like `x`. Print the result."""
-        return summarize(self, x)
+        with graphs_collected():
+            return summarize(self, x)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name not in vars(self):
+            self._require_attribute(name)
         super().__setattr__(name, value)
         self._record.revise()
+
+    def _require_attribute(self, name: str) -> None:
+        """Refuse a new attribute that nothing would read."""
+        known = _attributes_of(type(self))
+        if name in self._record.parameters and _tracing() is None:
+            raise ArgumentError(
+                f"{name} is a parameter and no attribute, so assigning it would do nothing; use "
+                "load_state_dict"
+            )
+        is_method = isinstance(getattr(type(self), name, None), FunctionType)
+        if known is not None and name not in known and name[:1] != "_" and not is_method:
+            options = ", ".join(sorted(each for each in known if not each.startswith("_")))
+            raise ArgumentError(
+                f"{type(self).__name__} has no option {name!r}, so assigning it would do nothing; "
+                f"it has {options}"
+            )
 
     def __delattr__(self, name: str) -> None:
         super().__delattr__(name)
@@ -130,6 +157,12 @@ class Layer:
         """The layers in this one's attributes, lists and dicts, each with its key."""
         return layers_in(vars(self), "")
 
+    def traced_options(self) -> list[object]:
+        """The attributes that a built-in `forward` reads, and that may change in place."""
+        kind: type = type(self)
+        names = vars(self) if _is_built_in(kind) else _built_in_attributes(kind)
+        return [vars(self).get(each) for each in names if each[0] != "_" and "_init" not in each]
+
     # Inside forward
 
     @property
@@ -146,7 +179,7 @@ class Layer:
         current = tracing.active.get()
         if current is None:
             return int(self._record.step_counter().view)
-        return as_tensor(record_of(current.root).step_counter())
+        return as_tensor(current.step_counter())
 
     def get_parameter(
         self,
@@ -172,6 +205,8 @@ class Layer:
         if not isinstance(reuse, Reuse):
             raise ArgumentError(f"reuse must be an lm.Reuse, not {reuse!r}")
         check_regularizer(regularizer)
+        if dtypes.carried(dtype) == dtypes.DOUBLE:
+            raise DTypeError(f"parameters are float32, so {name!r} cannot be float64")
         spec = Spec(tuple(map(int, extents)), dtypes.canonical(dtype))
 
         def create() -> Parameter:
@@ -191,6 +226,7 @@ class Layer:
 
     def state_dict(self) -> dict[str, np.ndarray]:
         """Copies of all parameters and running statistics, keyed by path."""
+        tracing.note_evaluated(self)
         return state.state_dict(self)
 
     def load_state_dict(self, values: Mapping[str, Any], strict: bool = True) -> Self:
@@ -200,6 +236,7 @@ class Layer:
 
     def collection(self, name: str) -> dict[str, np.ndarray]:
         """The part of the state dict in a collection. "trainable" holds what training updates."""
+        tracing.note_evaluated(self)
         return {
             key: held.parameter.numpy()
             for key, held in held_parameters(self).items()
@@ -254,6 +291,28 @@ class Layer:
         title = f"{self.layer_type}({', '.join(filter(None, [self.describe(), *named]))})"
         children = [textwrap.indent(f"{key}: {child!r}", "  ") for key, child in self.children()]
         return "\n".join([title, *children])
+
+
+def _is_built_in(kind: type) -> bool:
+    return kind.__module__.startswith("lamina.")
+
+
+@functools.lru_cache(1024)
+def _built_in_attributes(kind: type) -> frozenset[str]:
+    """The attributes that Lamina's own code assigns to a layer of this class, or lets be set."""
+    found: set[str] = set()
+    for base in filter(_is_built_in, kind.__mro__):
+        for name, member in vars(base).items():
+            if isinstance(member, FunctionType):
+                found |= bytecode.assigned_attributes(member.__code__)
+            elif isinstance(member, property) and member.fset:
+                found.add(name)
+    return frozenset(found)
+
+
+def _attributes_of(kind: type) -> frozenset[str] | None:
+    """Those that a layer may be given, or None for any: a user's `forward` may read them."""
+    return _built_in_attributes(kind) if _is_built_in(kind) and kind is not Layer else None
 
 
 def _is_traced(x: Activity) -> bool:

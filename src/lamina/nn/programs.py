@@ -1,22 +1,22 @@
-"""Compiled graphs, kept for as long as the layers that they were traced from are unchanged."""
+"""Compiled graphs, kept for as long as all that they were traced from is unchanged."""
 
 from __future__ import annotations
 
-import gc
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from lamina import backends, tables
+from lamina import backends, frames
 from lamina.backends import Executable
 from lamina.errors import located
-from lamina.ir import context, dtypes, parameter
+from lamina.ir import changing, context, dtypes, parameter, turns
+from lamina.ir.collection import graphs_collected
 from lamina.ir.graph import Graph
 from lamina.ir.recurrence import bodies
-from lamina.nn import state, tracing
-from lamina.nn.record import Record, record_of, walk
+from lamina.nn import inputs, locking, names, state, tracing
+from lamina.nn.record import record_of, walk
+from lamina.nn.validity import Validity, require_repeatable
 from lamina.tables import Activity, Structure
 
 if TYPE_CHECKING:
@@ -34,40 +34,40 @@ class Program(NamedTuple):
     """Whether it holds for any values of its inputs."""
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Passes leave graphs behind, which are cycles. Any that survived a collection would count as
-    old, and bring on collections of the whole heap that take longer than the passes themselves.
-    """
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+class _Earlier(NamedTuple):
+    """What is kept of a program once it is outdated, since often only a number has changed."""
+
+    constants: changing.Constants
+    signature: object = None
+    executable: Executable | None = None
 
 
 class Programs:
-    """The programs made from one model, by purpose and by the shapes of their inputs."""
+    """The programs made from one model, by purpose and by the shapes of their inputs.
 
-    def __init__(self) -> None:
+    `functions` gives what else is traced into them, such as a loss.
+    """
+
+    def __init__(self, functions: Callable[[], Sequence[object]] = tuple) -> None:
+        self._functions = functions
         self._programs: dict[Hashable, Program] = {}
-        self._revisions: dict[Record, int] = {}
+        self._earlier: dict[Hashable, _Earlier] = {}
+        self._changing: set[Hashable] = set()
         self._decisive: dict[Structure, tuple[int, ...]] = {}
         """The positions of the inputs whose values belong to the key."""
         self._bodies: dict[Hashable, bodies.Body] = {}
-        self._checked = 0
         self._latest: tuple[object, int] | None = None
         self._workspace = backends.Workspace()
+        self.validity: Validity | None = None
+        """What all of the programs rest on."""
         self.shortcut: Callable[..., Activity] = backends.declined
         """Repeats a `run` that came again and again, given `x` and its tokens, or gives None."""
 
-    def __reduce__(self) -> tuple[type[Programs], tuple[()]]:
-        return Programs, ()  # native code does not outlive the process
+    def __reduce__(self) -> tuple[type[Programs], tuple[Any, ...]]:
+        return Programs, (self._functions,)  # native code does not outlive the process
 
     def clear(self) -> None:
-        self._programs, self._revisions, self._bodies = {}, {}, {}
+        self._programs, self.validity = {}, None
         self.shortcut, self._latest = backends.declined, None
 
     def run(
@@ -83,23 +83,21 @@ class Programs:
 
         `tokens` are all but `x` that this call depends on.
         """
+        if frames.is_frame(x) and x.ndim == 1:
+            x = names.with_row_labels(root, x)
+        validity = self.validity
         program, arrays = self.find(root, purpose, record, x, backend)
         outputs = program.executable(*arrays)
-        if tokens and program.is_general:
-            self._anticipate(program, x, arrays, tokens)
+        if tokens and program.is_general and validity is not None and validity is self.validity:
+            # Making a shortcut takes as long as ten calls, so it waits until calls repeat.
+            call = id(program), tokens, int(parameter.writes[0])
+            latest, count = self._latest or (None, 0)
+            self._latest = call, count + 1 if call == latest else 0
+            if call == latest and count >= REPEATS and count.bit_count() == 1:
+                self.shortcut = backends.shortcut(
+                    program.executable, x, arrays, tokens, validity.tests, program.structure
+                )
         return program.structure.fill(outputs)
-
-    def _anticipate(
-        self, program: Program, x: Activity, arrays: list[np.ndarray], tokens: tuple[object, ...]
-    ) -> None:
-        """Making a shortcut takes as long as ten calls, so it waits until calls repeat."""
-        call = id(program), tokens, int(parameter.writes[0])
-        latest, count = self._latest or (None, 0)
-        self._latest = call, count + 1 if call == latest else 0
-        if call == latest and count == REPEATS:
-            self.shortcut = backends.shortcut(
-                program.executable, x, arrays, tokens, program.structure
-            )
 
     def find(
         self,
@@ -110,7 +108,7 @@ class Programs:
         backend: str = "cpu",
     ) -> tuple[Program, list[np.ndarray]]:
         """The program for `x`, and the arrays to call its executable with."""
-        leaves, structure = tables.flatten(x, tracing.is_number_list)
+        leaves, structure = inputs.flatten(x)
         convert = dtypes.canonical_array if backend == "cpu" else dtypes.numeric_array
         try:
             arrays = [convert(leaf) for leaf in leaves]
@@ -119,31 +117,21 @@ class Programs:
                 raise
         specs = tuple([(array.shape, array.dtype) for array in arrays])
         key = (purpose, backend, backends.debugging.get(), structure, specs)
-        if self._checked != Record.latest[0]:
-            self._drop_outdated()
-        program = self._programs.get(
-            self._with_values(key, structure, arrays) if self._decisive else key
-        )
-        if program is not None:
-            return program, arrays
-        consulted: list[np.ndarray] = []
-        with (
-            backends.lock,
-            _collector_paused(),
-            context.setting(tracing.decisive, consulted),
-            context.setting(bodies.traced, self._bodies),
-        ):
-            self._drop_outdated()
-            program = self._programs.get(self._with_values(key, structure, arrays))
-            if program is None:  # and no other thread has made it meanwhile
-                graph = record(structure.fill(arrays))
-                executable = backends.compile_graph(graph, backend, self._workspace)
-                if consulted:
-                    found = (i for i, x in enumerate(arrays) if any(x is y for y in consulted))
-                    self._decisive[structure] = tuple({*self._decisive.get(structure, ()), *found})
-                program = Program(executable, graph.output_structure, not consulted)
-                self._keep(self._with_values(key, structure, arrays), program, root)
+        program = self._valid(key, structure, arrays)
+        if program is None:
+            with locking.locked({record_of(layer) for _, layer in walk(root)}), graphs_collected():
+                program = self._valid(key, structure, arrays)  # another thread may have made it
+                program = program or self._make(root, key, record, structure, arrays, backend)
         return program, arrays
+
+    def _valid(
+        self, key: Hashable, structure: Structure, arrays: list[np.ndarray]
+    ) -> Program | None:
+        """It takes no lock, so a warm call waits for no compilation."""
+        validity, programs = self.validity, self._programs
+        if validity is None or not validity.holds():
+            return None
+        return programs.get(self._with_values(key, structure, arrays) if self._decisive else key)
 
     def _with_values(
         self, key: Hashable, structure: Structure, arrays: list[np.ndarray]
@@ -151,15 +139,48 @@ class Programs:
         positions = self._decisive.get(structure)
         return (key, *[(i, arrays[i].tobytes()) for i in positions]) if positions else key
 
-    def _drop_outdated(self) -> None:
-        with backends.lock:
-            latest = Record.latest[0]
-            if any(record.revision != seen for record, seen in self._revisions.items()):
-                self.clear()
-            self._checked = latest
+    def _make(
+        self,
+        root: Layer,
+        key: Hashable,
+        record: Callable[[Activity], Graph],
+        structure: Structure,
+        arrays: list[np.ndarray],
+        backend: str,
+    ) -> Program:
+        roots, found = [root, *self._functions()], tracing.Findings()
+        if (validity := self.validity) is None or not validity.holds():
+            self.clear()
+            validity = Validity(roots)
+        earlier = self._earlier.get(self._with_values(key, structure, arrays))
+        is_native = backend == "cpu" and not backends.debugging.get()
+        constants = changing.Constants(self._changing, earlier and earlier.constants)
+        with context.setting(tracing.findings, found), context.setting(bodies.traced, self._bodies):
+            if validity.may_draw and earlier is None:
+                require_repeatable(
+                    root, lambda: record(structure.fill(arrays)), validity.generators
+                )
+            with context.setting(changing.constants, constants if is_native else None):
+                graph = changing.lifted(record(structure.fill(arrays)))
+                signature = earlier and changing.signature(graph)
+                executable = earlier and signature == earlier.signature and earlier.executable
+                executable = executable or backends.compile_graph(graph, backend, self._workspace)
+        if values := constants.finish():
+            turns.assign(values)
+        if found.decisive:
+            places = (i for i, x in enumerate(arrays) if any(x is y for y in found.decisive))
+            self._decisive[structure] = tuple({*self._decisive.get(structure, ()), *places})
+        if found.has_renamed:
+            self.clear()
+        key = self._with_values(key, structure, arrays)
+        program = Program(executable, graph.output_structure, not found.decisive)
+        _keep(self._earlier, key, _Earlier(constants, signature, earlier and executable))
+        _keep(self._programs, key, program)
+        self.validity = validity.after_tracing(roots, found.evaluated)
+        return program
 
-    def _keep(self, key: Hashable, program: Program, root: Layer) -> None:
-        if len(self._programs) >= CAPACITY:
-            del self._programs[next(iter(self._programs))]
-        self._programs[key] = program
-        self._revisions = {r: r.revision for r in (record_of(layer) for _, layer in walk(root))}
+
+def _keep(cache: dict[Hashable, Any], key: Hashable, value: Any) -> None:
+    if len(cache) >= CAPACITY and key not in cache:
+        del cache[next(iter(cache))]
+    cache[key] = value

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, ClassVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, cast
 
 import numpy as np
 
@@ -17,6 +18,15 @@ if TYPE_CHECKING:
     from lamina.nn.layer import Layer
 
 
+class Names(NamedTuple):
+    """What some data was called when the weights that it leads to were made or trained."""
+
+    role: str
+    place: int
+    """Which of the layer's input arrays they belong to."""
+    labels: tuple[str, ...]
+
+
 @dataclass(eq=False)
 class Record:
     name: str | None = None
@@ -26,6 +36,8 @@ class Record:
     pending_is_strict: bool = True
     pending_source: str | None = None
     """The file that they came from."""
+    pending_is_all: bool = False
+    """Whether the built layers took nothing from the same load."""
     traced: bool = False
     passed_over: frozenset[Record] = frozenset()
     """The layers below this one that its latest trace did not call."""
@@ -35,7 +47,15 @@ class Record:
     weight_scale: float = 1.0
     bias_scale: float = 1.0
     step: Parameter | None = None
+    has_trainer: bool = False
+    counts_steps: bool = False
+    """Whether training has advanced `step`, or is about to."""
+    borrows_step: bool = False
+    """Whether `step` is that of a model around this layer."""
+    names: tuple[Names, ...] = ()
     revision: int = 0
+    reviser: int = 0
+    """The thread that made the latest revision."""
 
     latest: ClassVar[list[int]] = [0]
     """The newest revision of any layer, so that a call need not look at each."""
@@ -43,6 +63,7 @@ class Record:
 
     def revise(self) -> None:
         """Mark every program that was traced through this layer as out of date."""
+        self.reviser = threading.get_ident()
         self.revision = Record.latest[0] = next(Record._revisions)
 
     def copy(self) -> Record:
@@ -50,7 +71,8 @@ class Record:
         return replace(self, parameters=parameters, frozen_exceptions=exceptions)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "revision": 0}  # another process may yet count up to this number
+        # Another process may yet count up to this revision.
+        return {**vars(self), "revision": 0, "reviser": 0}
 
     def is_frozen(self, name: str) -> bool:
         return self.frozen != (name in self.frozen_exceptions)

@@ -2,19 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from lamina.errors import ArgumentError, ShapeError, StateError, located
-from lamina.ir import dtypes, turns
+from lamina.ir import dtypes, parameter, turns
 from lamina.ir.parameter import Parameter
 from lamina.nn.parameters import faithful_cast
-from lamina.nn.record import held_parameters, join, record_of, walk
+from lamina.nn.record import Names, held_parameters, join, record_of, walk
 
 if TYPE_CHECKING:
     from lamina.nn.layer import Layer
+
+
+class NamedState(dict[str, np.ndarray]):
+    """The state dict of a model that knows its data's names, which loading it hands on."""
+
+    names: dict[str, tuple[Names, ...]]
+    """By each layer's path."""
+
+
+def with_names(values: Mapping[str, Any], names: dict[str, tuple[Names, ...]]) -> NamedState:
+    named = NamedState(values)
+    named.names = names
+    return named
+
+
+def known_names(root: Layer) -> dict[str, tuple[Names, ...]]:
+    return {path: names for path, layer in walk(root) if (names := record_of(layer).names)}
 
 
 def unbuilt_layers(root: Layer) -> dict[str, Layer]:
@@ -38,18 +56,28 @@ def within(path: str, prefix: str) -> bool:
     return not prefix or path == prefix or path.startswith(prefix + ".")
 
 
-def state_dict(root: Layer) -> dict[str, np.ndarray]:
+def require_built(root: Layer) -> None:
     for path, layer in unbuilt_layers(root).items():
         raise StateError(
             f"{label(path, layer)} has no parameters yet, because their sizes come from the "
             "input; call the model, or its build(x), first"
         )
-    parameters = {key: held.parameter for key, held in held_parameters(root).items()}
-    values = dict(zip(parameters, turns.copies(parameters.values()), strict=True))
-    for path, layer in _untraced(root).items():  # loaded, but not called so far
-        waiting = record_of(layer).pending or {}
-        values |= {join(path, name): value.copy() for name, value in waiting.items()}
-    return values
+
+
+def live_state(root: Layer) -> dict[str, np.ndarray]:
+    """Views of the parameters, and what was loaded for those that do not exist yet."""
+    with parameter.copying:
+        found = {key: held.parameter.view for key, held in held_parameters(root).items()}
+    for path, layer in _untraced(root).items():
+        found |= {join(path, name): x for name, x in (record_of(layer).pending or {}).items()}
+    return found
+
+
+def state_dict(root: Layer) -> dict[str, np.ndarray]:
+    require_built(root)
+    claim = turns.Claim(held.parameter for held in held_parameters(root).values())
+    values = claim.run(lambda: {key: view.copy() for key, view in live_state(root).items()})
+    return with_names(values, names) if (names := known_names(root)) else values
 
 
 def label(path: str, layer: Layer) -> str:
@@ -74,8 +102,10 @@ def load_state_dict(
     for key in [key for key in values if key not in held]:
         path, _, name = key.rpartition(".")
         if path in pending:
-            pending[path][name] = values.pop(key).copy()
+            pending[path][name] = values.pop(key) if source else values.pop(key).copy()
     check_keys({key: entry.parameter.shape for key, entry in held.items()}, values, strict)
+    if values and held.keys().isdisjoint(values) and not any(pending.values()):
+        raise _nothing_fits(values, [*held, *pending])
     fitted = {key: _fitted(key, values[key], held[key].parameter) for key in values if key in held}
     turns.assign({held[key].parameter: value for key, value in fitted.items()})
     for path, layer in untraced.items():
@@ -83,11 +113,35 @@ def load_state_dict(
         waiting = pending[path] if strict else (record.pending or {}) | pending[path]
         record.pending = waiting if waiting or path in unbuilt else None
         record.pending_is_strict, record.pending_source = strict, source
+        record.pending_is_all = held.keys().isdisjoint(values)
+    if isinstance(state, NamedState):
+        _take_names(root, state)
 
 
-def _fitted(key: str, value: np.ndarray, parameter: Parameter) -> np.ndarray:
+def _take_names(root: Layer, state: NamedState) -> None:
+    """Names belong to weights, so a layer that got none of those keeps its own."""
+    loaded = {str(key).rpartition(".")[0] for key in state}
+    for path, layer in walk(root):
+        record, names = record_of(layer), state.names.get(path, ())
+        is_left = (
+            path not in loaded and (record.parameters or not record.traced) and layer.has_parameters
+        )
+        if names != record.names and not is_left:
+            record.names = names
+            record.revise()
+
+
+def _nothing_fits(given: Iterable[str], known: Iterable[str]) -> ShapeError:
+    ours, theirs = (", ".join(map(repr, itertools.islice(keys, 3))) for keys in (known, given))
+    return ShapeError(
+        f"the state dict does not fit: none of its keys, such as {theirs}, is one of the model's, "
+        f"which start like {ours or 'nothing'}"
+    )
+
+
+def _fitted(key: str, value: np.ndarray, target: Parameter) -> np.ndarray:
     with located(f"key {key!r}"):
-        return value if value.dtype == parameter.dtype else faithful_cast(value, parameter.dtype)
+        return value if value.dtype == target.dtype else faithful_cast(value, target.dtype)
 
 
 def check_keys(
@@ -121,11 +175,16 @@ def check_pending(layers: Mapping[str, Layer]) -> None:
                     values[join(path, name)] = record.pending[name]
                 if in_both:
                     _fitted(join(path, name), record.pending[name], record.parameters[name])
+    records = {path: record_of(layer) for path, layer in layers.items()}
+    given = [join(path, name) for path, r in records.items() for name in r.pending or ()]
     try:
+        if given and not values and all(r.pending_is_all for r in records.values() if r.pending):
+            raise _nothing_fits(
+                given, [join(p, n) for p, r in records.items() for n in r.parameters]
+            )
         check_keys(shapes, values, strict=True)
     except ShapeError as error:
-        records = [record_of(layer) for layer in layers.values()]
-        error.location = next(each.pending_source for each in records if each.pending is not None)
+        error.location = next(r.pending_source for r in records.values() if r.pending is not None)
         raise
 
 

@@ -47,6 +47,8 @@ class Join(Builtin):
     With `input_dims`, `axis` counts within one sample of that rank, batched or not.
     """
 
+    takes_keys_in_order = True
+
     def __init__(
         self, axis: int, *, input_dims: int | None = None, name: str | None = None
     ) -> None:

@@ -8,12 +8,13 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from lamina import errors, memory, tables
-from lamina.backends import lock, prepare
+from lamina.backends import prepare
 from lamina.errors import ArgumentError, LaminaError, ShapeError, StateError, TraceError, located
 from lamina.ir import context, dtypes
 from lamina.ir.context import Mode, Origin
@@ -22,17 +23,31 @@ from lamina.ir.parameter import Parameter
 from lamina.ir.primitives.effects import Assign
 from lamina.ir.primitives.leaves import Input, as_tensor
 from lamina.ir.tensor import Spec, Tensor
-from lamina.nn import state
+from lamina.nn import inputs, locking, state
+from lamina.nn.inputs import is_number_list as is_number_list
+from lamina.nn.names import Pairing
 from lamina.nn.parameters import Regularizer, Reuse
-from lamina.nn.record import Record, record_of, require_layer, walk
+from lamina.nn.record import Record, held_parameters, record_of, require_layer, walk
 from lamina.tables import Activity
 
 if TYPE_CHECKING:
     from lamina.nn.layer import Layer
 
+
+@dataclass
+class Findings:
+    """What the traces for one program did that bears on how long it can be kept."""
+
+    decisive: list[np.ndarray] = field(default_factory=list)
+    """The example arrays whose values, and not just shapes, they relied on."""
+    evaluated: list[Parameter] = field(default_factory=list)
+    """The parameters whose values Python read, so that they became constants."""
+    has_renamed: bool = False
+    """Whether layers now know names by which earlier programs did not pair their data."""
+
+
 active: ContextVar[Trace | None] = ContextVar("trace", default=None)
-decisive: ContextVar[list[np.ndarray] | None] = ContextVar("decisive", default=None)
-"""Collects the example arrays whose values, and not just shapes, a trace has relied on."""
+findings: ContextVar[Findings | None] = ContextVar("findings", default=None)
 
 
 class Trace:
@@ -50,29 +65,43 @@ class Trace:
         """The array that each input stands for."""
         self.value_reader: str | None = None
         """A node that looked at the values of one, and holds for no others."""
-        self._created: list[tuple[Record, str]] = []
+        self.names = Pairing()
+        self.counters: set[Parameter] = set()
+        """The step counters that were read."""
+        self._callers: list[Record] = []
+        self._created: dict[tuple[Record, str], None] = {}
         self._requested: dict[Record, set[str]] = {}
 
     def call(self, layer: Layer, x: Activity, mode: Mode | None) -> Activity:
         record = record_of(layer)
         self.visited[record] = layer
         self._requested[record] = set()
-        outer = context.origin.get()
         if record in self.paths:
-            origin = Origin(layer, state.label(self.paths[record], layer), outer.phase)
+            origin = origin_in(layer, self.paths[record])
         else:  # made on the spot: what it records belongs to its caller
-            origin = outer
+            origin = context.origin.get()
         with (
             context.setting(context.origin, origin),
             context.setting(context.mode, mode or context.mode.get()),
             context.setting(context.pinned_mode, mode or context.pinned_mode.get()),
             located(origin.label),
         ):
-            result = layer.forward(x)
+            self._callers.append(record)
+            try:
+                result = layer.forward(self.names.arranged(layer, x))
+            finally:
+                self._callers.pop()
             if result is None:
                 raise TraceError("forward returned None; it must return its result")
             self.results[record] = result = tensors_of(result)
             return result
+
+    def step_counter(self) -> Parameter:
+        """That of the outermost trained layer, since a trained model may be wrapped in another."""
+        trained = (r for r in self._callers if r.counts_steps or (r.step and r.step.view))
+        counter = next(trained, record_of(self.root)).step_counter()
+        self.counters.add(counter)
+        return counter
 
     def parameter(
         self,
@@ -97,8 +126,10 @@ class Trace:
             if reuse is Reuse.REUSE_ONLY:
                 raise StateError(f"the parameter {name!r} does not exist, but reuse is REUSE_ONLY")
             record.parameters[name] = create()
-            self._created.append((record, name))
+            self._created[record, name] = None
         parameter = record.parameters[name]
+        is_loaded = name in (record.pending or ())
+        self.names.reach_weights(record, (record, name) in self._created and not is_loaded)
         if (held := Spec(parameter.shape, parameter.dtype)) != spec:
             raise ShapeError(
                 f"the parameter {name!r} was built as shape {held.shape} of {held.dtype}, but "
@@ -118,6 +149,8 @@ class Trace:
                 if name in record.parameters:
                     record.parameters[name].assign(value)
             record.pending, record.traced = None, True
+        if self.names.commit() and (found := findings.get()):
+            found.has_renamed = True
         everything_called = self.paths.keys() <= self.visited.keys()
         for record, layer in self.visited.items():
             below = () if everything_called else (record_of(each) for _, each in walk(layer))
@@ -128,6 +161,20 @@ class Trace:
     def roll_back(self) -> None:
         for record, name in self._created:
             del record.parameters[name]
+            record.revise()  # a model that a NumpyLayer called meanwhile may have used it
+
+
+def origin_in(layer: Layer, path: str) -> Origin:
+    """The origin of the nodes that `layer` records now."""
+    # A layer keeps its programs, so they must not keep it: a cycle would delay freeing its weights.
+    owner = None if findings.get() else layer
+    return Origin(owner, state.label(path, layer), context.origin.get().phase)
+
+
+def note_evaluated(layer: Layer) -> None:
+    """If a program is being traced, it holds only until the parameters of `layer` change."""
+    if active.get() is not None and (found := findings.get()):
+        found.evaluated += [held.parameter for held in held_parameters(layer).values()]
 
 
 @contextmanager
@@ -135,8 +182,8 @@ def tracing(root: Layer, mode: Mode) -> Iterator[Trace]:
     """Within this, layers of `root` take traced tensors. If it fails, `root` is as it was."""
     if not isinstance(mode, Mode):
         raise ArgumentError(f"mode must be an lm.Mode, not {mode!r}")
-    with lock:
-        current = Trace(require_layer(root))
+    current = Trace(require_layer(root))
+    with locking.locked(current.paths.keys()):
         try:
             with context.setting(active, current), context.setting(context.mode, mode):
                 yield current
@@ -165,19 +212,6 @@ def _name_users_line(error: LaminaError) -> None:
             return
 
 
-def is_number_list(value: Any) -> bool:
-    """Whether `value` is an array written as nested lists, and so not a table."""
-    for _ in range(tables.MAX_DEPTH):
-        if not isinstance(value, list | tuple) or not value:
-            break
-        if all(isinstance(entry, int | float | np.number | np.bool_) for entry in value):
-            return True
-        if not all(isinstance(entry, list | tuple) for entry in value):
-            break
-        value = value[0]
-    return False
-
-
 def tensors_of(activity: Activity) -> Activity:
     if type(activity) is Tensor:
         return activity
@@ -187,13 +221,14 @@ def tensors_of(activity: Activity) -> Activity:
 
 def placeholders(example: Activity) -> Activity:
     """An `Input` for each array of `example`."""
-    leaves, structure = tables.flatten(example, is_number_list)
+    leaves, structure = inputs.flatten(example)
     arrays = [x if isinstance(x, Tensor) else dtypes.numeric_array(x) for x in leaves]
-    inputs = [Input(array.shape, array.dtype)() for array in arrays]
-    if (current := active.get()) is not None:
-        pairs = zip(inputs, arrays, strict=True)
-        current.examples.update((x, array) for x, array in pairs if isinstance(array, np.ndarray))
-    return structure.fill(inputs)
+    tensors = [Input(array.shape, array.dtype)() for array in arrays]
+    if (current := active.get()) is None:
+        return structure.fill(tensors)
+    pairs = zip(tensors, arrays, strict=True)
+    current.examples.update((x, array) for x, array in pairs if isinstance(array, np.ndarray))
+    return current.names.unlabelled(tensors, structure)
 
 
 def decisive_value(x: Tensor) -> np.ndarray:
@@ -202,8 +237,8 @@ def decisive_value(x: Tensor) -> np.ndarray:
     if current is None or x not in current.examples:
         raise TraceError(f"a shape or a branch depends on the values of {x}, which has none yet")
     current.value_reader = context.origin.get().label
-    if (found := decisive.get()) is not None:
-        found.append(current.examples[x])
+    if found := findings.get():
+        found.decisive.append(current.examples[x])
     return dtypes.canonical_array(current.examples[x])
 
 
@@ -218,8 +253,8 @@ class TracedGraph(Graph):
 def trace(layer: Layer, x: Activity, mode: Mode = Mode.INFERENCE) -> Graph:
     """The graph of `layer` on inputs like `x`. It reads the layer's live parameters."""
     with tracing(layer, mode) as current, located(state.label("", layer)):
-        inputs = placeholders(x)
-        return TracedGraph(inputs, current.call(layer, inputs, None), mode, current)
+        given = placeholders(x)
+        return TracedGraph(given, current.call(layer, given, None), mode, current)
 
 
 def read_only(graph: Graph) -> Graph:

@@ -14,6 +14,7 @@ from pyspark.cloudpickle.cloudpickle import Pickler
 from lamina import nn
 from lamina.errors import FormatError
 from lamina.ir.parameter import Parameter
+from lamina.nn import names
 from lamina.nn.parameters import L1L2
 from lamina.nn.record import held_parameters, record_of
 from lamina.spark.cluster import pickled
@@ -86,6 +87,7 @@ class _Describer:
             raise _Foreign
         return {name: getattr(record, name) for name in _SETTINGS} | {
             "frozen_exceptions": sorted(record.frozen_exceptions),
+            "names": record.names,
             "steps": layer.current_step,
             "parameters": {name: self(each) for name, each in record.parameters.items()},
         }
@@ -136,6 +138,7 @@ class Rebuilder:
         record = record_of(layer)
         vars(record).update({name: given[name] for name in _SETTINGS})
         record.frozen_exceptions = set(given["frozen_exceptions"])
+        record.names = names.listed(given.get("names", ()))
         record.step_counter().assign(given["steps"])
         record.parameters = {name: self(each) for name, each in given["parameters"].items()}
 

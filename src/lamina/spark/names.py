@@ -9,7 +9,12 @@ from pyspark.sql import DataFrame, types
 from lamina.errors import ArgumentError
 from lamina.interop.onnx.program import Port
 from lamina.interop.torch.layer import TorchModule
+from lamina.ir.context import Mode
+from lamina.nn import tracing
+from lamina.nn.inputs import Columns
 from lamina.nn.layer import Compose, Layer, Map
+from lamina.nn.names import COLUMNS, KEYS, are_positions
+from lamina.nn.record import record_of, walk
 
 
 def quoted(name: str) -> str:
@@ -63,7 +68,7 @@ class Resolver:
         raise ArgumentError(
             f"the model was trained on {_listed(wanted, given)}, but the features are "
             f"{_listed(given, wanted)}; rename them, or pair them by position with "
-            "setFeatureNames(None)"
+            "setFeatureNames([])"
         )
 
     def input_order(self, given: Sequence[str], model: Layer | None) -> list[int]:
@@ -98,6 +103,23 @@ def _input_names(model: Layer | None) -> list[str]:
     ports: Any = getattr(model, "inputs", None)  # OnnxModel cannot be imported without onnx
     is_onnx = isinstance(ports, dict) and all(isinstance(each, Port) for each in ports.values())
     return [*ports] if is_onnx else []
+
+
+def known_features(model: Layer) -> list[str] | None:
+    """The columns or keys that `model` was trained on, in their order."""
+    for _, layer in walk(model):
+        for role, _, labels in record_of(layer).names:
+            if role in (COLUMNS, KEYS) and not are_positions(labels):
+                return [*labels]
+    return None
+
+
+def note_features(model: Layer, example: Any, entries: list[str]) -> None:
+    """Let a layer that was trained on Vectors know their `entries` as a frame's columns."""
+    if getattr(example, "shape", ())[1:] == (len(entries),):
+        with tracing.tracing(model, Mode.INFERENCE) as trace:
+            trace.call(model, tracing.placeholders({Columns(tuple(entries)): example}), None)
+            trace.names.targets(None, learns=True)
 
 
 def entry_names(column: types.StructField) -> list[str] | None:

@@ -33,6 +33,9 @@ def results(
         elif task in ("classification", "auto") and width > 1:
             prediction = _highest(values)
             probability = _shares(values, interval()) if with_probability else None
+            if task == "classification" and width == 2 and _holds_logits(interval()):
+                # Spark's binary evaluator ranks by the second entry alone.
+                raw = _rectangle(values - values.mean(1, keepdims=True, dtype=np.float64))
         elif task == "multilabel":
             probability = _chances(values, interval()) if with_probability else None
         elif width == 1:

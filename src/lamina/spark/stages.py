@@ -16,7 +16,7 @@ from lamina.errors import ArgumentError
 from lamina.nn.record import record_of, walk
 from lamina.spark import cluster, columns, driver, scoring, shards
 from lamina.spark.features import Selection, select
-from lamina.spark.names import Resolver
+from lamina.spark.names import Resolver, known_features, note_features
 from lamina.spark.params import StageParams, TrainingParams
 from lamina.spark.persistence import Persistent
 from lamina.spark.worker import Job, Trained
@@ -31,7 +31,9 @@ LEAST_SHARE = 16
 
 def _features(stage: StageParams, frame: DataFrame) -> Selection:
     name, shape, names = map(stage._value, ("featuresCol", "inputShape", "featureNames"))
-    return select(frame, name, shape, "inputShape", stage._value("model"), names)
+    if (model := stage._value("model")) is not None and names is None:
+        names = known_features(model)
+    return select(frame, name, shape, "inputShape", model, names)
 
 
 def _vector(array: Column) -> Column:
@@ -99,7 +101,10 @@ class Estimator(ml.Estimator[Model], TrainingParams, Persistent):
         with checkpoints.reserved(folder) if folder else contextlib.nullcontext():
             watcher = driver.Watcher(value("progress"), folder, value("resume"))
             trained = driver.train(frame, job, workers, value("maxRetries"), watcher)
-        return self._model(trained).setParams(featureNames=features.names)
+        fitted = self._model(trained).setParams(featureNames=features.names)
+        if isinstance(features.names, list) and len(features.fields) == 1:
+            note_features(fitted._value("model"), trained.example, features.names)
+        return fitted
 
     def _job(self, features: Selection, label: columns.Field) -> Job:
         value = self._value
@@ -158,4 +163,5 @@ class Estimator(ml.Estimator[Model], TrainingParams, Persistent):
             return "regression"
         if loss is losses.binary_cross_entropy and trained.label_size > 1:
             return "multilabel"
-        return "classification" if loss in (losses.binary_cross_entropy, losses.hinge) else task
+        classifying = losses.cross_entropy, losses.binary_cross_entropy, losses.hinge
+        return "classification" if loss in classifying else task

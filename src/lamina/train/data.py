@@ -13,8 +13,9 @@ import numpy as np
 from lamina import frames, tables
 from lamina.errors import ArgumentError, ShapeError, located
 from lamina.ir import dtypes
-from lamina.nn import tracing
-from lamina.nn.batches import Samples, batch_bounds
+from lamina.nn import inputs, names
+from lamina.nn.batches import Samples, batch_bounds, reads_first_axis_as_time
+from lamina.nn.layer import Layer
 from lamina.tables import Activity
 from lamina.train.images import ImageFolder
 from lamina.train.prefetch import prefetched
@@ -59,7 +60,7 @@ class Batching(NamedTuple):
 def source(x: Any, y: Activity, batching: Batching, epochs: int = 1) -> Source:
     """The arrays `x` and `y` cut into batches or, without `y`, the batches that `x` gives."""
     if y is not None:
-        frames.require_same_order(x, y, "index", "x and y")
+        inputs.flatten({"x": x, "y": y})  # which refuses rows in different orders
         return _from_arrays(Samples(x, "x"), Samples(y, "y"), batching)
     if isinstance(x, ImageFolder):
         return _from_images(x, batching)
@@ -73,6 +74,15 @@ def source(x: Any, y: Activity, batching: Batching, epochs: int = 1) -> Source:
     return lambda epoch, _, skipped: _from_batches(x, skipped, batching)
 
 
+def require_samples_first(model: Layer, x: Any, y: Activity, batch_size: int) -> None:
+    """Arrays are cut and shuffled along their first axis, which must not be time."""
+    if y is not None and reads_first_axis_as_time(model, lambda: Samples(x, "x")[:batch_size]):
+        raise ShapeError(
+            "the model is time-major, so batches would be cut from its time axis; give a list of "
+            "(x, y) batches, or put the samples first"
+        )
+
+
 def validation_source(data: Any, training: Any, batching: Batching, epochs: int) -> Source | None:
     """As `source`, where a pair stands for `x` and `y` unless it is a list of two batches."""
     if data is None:
@@ -80,7 +90,7 @@ def validation_source(data: Any, training: Any, batching: Batching, epochs: int)
     is_arrays = _is_pair(data) and not (isinstance(data, list) and all(map(_is_pair, data)))
     x, y = data if is_arrays else (data, None)
     with located("validation"):
-        frames.require_same_order(x, training, "columns", "its x and training's")
+        _require_same_columns(x, training)
         are_images = isinstance(x, ImageFolder) and isinstance(training, ImageFolder)
         if are_images and x.classes != training.classes:
             raise ArgumentError(
@@ -90,8 +100,16 @@ def validation_source(data: Any, training: Any, batching: Batching, epochs: int)
         return source(x, y, Batching(batching.size, prefetch=batching.prefetch), epochs)
 
 
-def _from_arrays(inputs: Samples, targets: Samples, batching: Batching) -> Source:
-    count, arrays = len(inputs), inputs.arrays + targets.arrays
+def _require_same_columns(x: Any, training: Any) -> None:
+    """The model would refuse other columns too, but only after an epoch."""
+    if all(frames.is_frame(each) and each.ndim == 2 for each in (x, training)):
+        given, known = frames.labels(x.columns), frames.labels(training.columns)
+        if set(given) != set(known) and not any(map(names.are_positions, (given, known))):
+            raise names.misfit(names.COLUMNS, known, given)
+
+
+def _from_arrays(samples: Samples, targets: Samples, batching: Batching) -> Source:
+    count, arrays = len(samples), samples.arrays + targets.arrays
     if count != len(targets):
         raise ShapeError(f"x has {count} samples, but y has {len(targets)}")
     if not count:
@@ -105,7 +123,7 @@ def _from_arrays(inputs: Samples, targets: Samples, batching: Batching) -> Sourc
         for first, end in itertools.pairwise(starts):
             rows: Any = slice(bounds[first], bounds[end])
             rows = rows if order is None else order[rows]
-            yield zip(*[_cut(part, rows, end - first) for part in (inputs, targets)], strict=True)
+            yield zip(*[_cut(part, rows, end - first) for part in (samples, targets)], strict=True)
 
     def batches(seed: int | None, skipped: int) -> Generator[Batch, None, None]:
         found = blocks(batching.order(count, seed), skipped)
@@ -123,7 +141,7 @@ def _from_arrays(inputs: Samples, targets: Samples, batching: Batching) -> Sourc
     if not (batching.by_rows and batching.shuffle and all(map(_may_reside, arrays))):
         return lambda _, seed, skipped: Epoch(batches(seed, skipped), last + 1)
     x, y = (
-        part.structure.fill(map(dtypes.canonical_array, part.arrays)) for part in (inputs, targets)
+        part.structure.fill(map(dtypes.canonical_array, part.arrays)) for part in (samples, targets)
     )
     return lambda _, seed, skipped: Epoch(rows(seed, skipped), last + 1, (x, y))
 
@@ -154,12 +172,16 @@ def _is_mapped(array: Any) -> bool:
 
 def _from_images(images: ImageFolder, batching: Batching) -> Source:
     bounds = batching.bounds(len(images))
+    present = frozenset(images.classes[label] for label in np.unique(images.labels))
+    classes = inputs.Classes(tuple(images.classes), present)
 
     def batches(seed: int | None, skipped: int) -> Generator[Batch, None, None]:
         order = batching.order(len(images), seed)
         for start, stop in itertools.pairwise(bounds[skipped:]):
             rows = np.arange(start, stop) if order is None else order[start:stop]
-            yield images.batch(rows, None if seed is None else np.random.default_rng([seed, stop]))
+            generator = None if seed is None else np.random.default_rng([seed, stop])
+            pixels, labels = images.batch(rows, generator)
+            yield pixels, {classes: labels}
 
     def epoch(_: int, seed: int | None, skipped: int) -> Epoch:
         found = batches(seed, skipped)
@@ -195,7 +217,7 @@ def _without_lone_last(
     """Batches that were cut elsewhere may leave one sample over, too late to join the others."""
     with closing(batches):
         for batch in batches:
-            arrays = tables.flatten(batch[0], tracing.is_number_list)[0]
+            arrays = inputs.flatten(batch[0])[0]
             is_lone = any(np.shape(array)[:1] == (1,) for array in arrays[:1])
             if is_lone and follows_more and refuses(batch[0]) and next(batches, None) is None:
                 message = "left out a last batch of one sample, since batch norm needs more"
@@ -207,9 +229,10 @@ def _without_lone_last(
 
 def _copied(batch: Batch) -> Batch:
     """A source may fill the same arrays again for its next batch, while this one is in use."""
+    inputs.flatten(dict(zip("xy", batch, strict=True)))  # which refuses rows in different orders
     copies = []
     for role, part in zip("xy", batch, strict=True):
-        leaves, structure = tables.flatten(part, tracing.is_number_list)
+        leaves, structure = inputs.flatten(part)
         with located(role):
             copies.append(structure.fill([dtypes.canonical_array(x).copy() for x in leaves]))
     return copies[0], copies[1]

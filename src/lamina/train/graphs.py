@@ -68,7 +68,8 @@ def evaluation(model: Layer, measures: Measures, x: Activity, y: Activity) -> Gr
     """The graph from a batch to its readings."""
     with tracing.tracing(model, Mode.EVALUATION) as trace, located(state.label("", model)):
         inputs = tracing.placeholders(x), tracing.placeholders(y)
-        batch = trace.call(model, inputs[0], None), inputs[1], _samples(x)
+        output = trace.call(model, inputs[0], None)
+        batch = output, trace.names.targets(inputs[1], learns=False), _samples(x)
         loss = measures.loss(*batch)
         readings = [flat(loss.total, loss.weight, _samples(x)), *measures.metrics(*batch)]
         return tracing.read_only(Graph(inputs, readings, mode=Mode.EVALUATION))

@@ -60,7 +60,11 @@ class Learner:
 
     def _connect(self) -> None:
         this = weakref.proxy(self)  # with no cycle, a dropped learner frees its memory at once
-        self.programs = BatchPrograms(self.model, lambda *given: this._record(*given))
+        self.programs = BatchPrograms(
+            self.model,
+            lambda *given: this._record(*given),
+            lambda: [*this.measures.functions.values(), *this.updates.traced()],
+        )
         steps.reserve_counter(self.model)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """The compiled programs of a trainer, with a shortcut for a batch like the one before."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from lamina.ir.graph import Graph
 from lamina.ir.tensor import Tensor
 from lamina.nn.layer import Layer
 from lamina.nn.programs import Program, Programs
-from lamina.nn.record import Record
+from lamina.nn.validity import Validity
 from lamina.tables import Activity
 
 
@@ -22,10 +22,15 @@ def computed(tensor: Tensor) -> np.ndarray:
 class BatchPrograms:
     """Programs on `(x, y)`. Small steps are so short that even finding them would show."""
 
-    def __init__(self, model: Layer, record: Callable[[Any, Activity, Activity], Graph]) -> None:
+    def __init__(
+        self,
+        model: Layer,
+        record: Callable[[Any, Activity, Activity], Graph],
+        functions: Callable[[], Sequence[object]] = tuple,
+    ) -> None:
         self._model, self._record = model, record
-        self._programs = Programs()
-        self._latest: tuple[Hashable, Executable] | None = None
+        self._programs = Programs(functions)
+        self._latest: tuple[Hashable, Validity, Executable] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_latest": None}  # native code does not outlive the process
@@ -42,18 +47,17 @@ class BatchPrograms:
 
     def run(self, purpose: Hashable, x: Activity, y: Activity) -> list[np.ndarray]:
         """The outputs of the graph `record(purpose, x, y)`, which is called once per shape."""
-        signature = None
+        signature, validity = None, self._programs.validity
         if type(x) is type(y) is np.ndarray:
             layouts = x.shape, x.strides, x.dtype, y.shape, y.strides, y.dtype
-            signature = purpose, layouts, Record.latest[0], debugging.get()
-            latest = self._latest
-            if latest is not None and latest[0] == signature:
-                return latest[1](x, y)
+            signature, latest = (purpose, layouts, debugging.get()), self._latest
+            if latest and latest[0] == signature and latest[1] is validity and validity.holds():
+                return latest[2](x, y)
 
         batch = {"x": x, "y": y}  # as a tuple, two nested lists would pass for one array
         program, arrays = self.find(
             purpose, lambda given: self._record(purpose, *given.values()), batch
         )
-        if signature is not None and program.is_general and arrays[0] is x and arrays[1] is y:
-            self._latest = signature, program.executable
+        if validity and signature and program.is_general and arrays[0] is x and arrays[1] is y:
+            self._latest = signature, validity, program.executable
         return program.executable(*arrays)

@@ -11,13 +11,13 @@ from lamina import memory, randomness
 from lamina.errors import NonFiniteError
 from lamina.nn.batches import Samples
 from lamina.nn.layer import Layer
+from lamina.nn.state import live_state
 from lamina.train.history import Goal, Standing
 from lamina.train.images import ImageFolder
 from lamina.train.learner import Learner
 from lamina.train.schedules import plateau_in
 from lamina.train.snapshots import Position
 from lamina.train.tally import Results
-from lamina.train.weights import live_state
 
 ROUNDING = 1e-4
 """By what share a validation result may differ on the same data, as with another batch size."""

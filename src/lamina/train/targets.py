@@ -5,12 +5,10 @@ import math
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec
 
-from lamina import tables
+from lamina import frames, tables
 from lamina.errors import ArgumentError, RangeError, ShapeError
 from lamina.ir import dtypes
 from lamina.ir.composites.checks import Checked
-from lamina.ir.composites.tables import ConcatTable, Identity, SelectTable
-from lamina.ir.graph import Operator
 from lamina.ir.primitives.elementwise import as_float, cast, where
 from lamina.ir.primitives.leaves import constant
 from lamina.ir.tensor import Shape, Tensor
@@ -37,6 +35,8 @@ def built_in(
                 f"itself, or with options as functools.partial({function.__name__}, ...)"
             )
         given = tables.flatten([output, y, options.get("mask")])[0]
+        for axis in ("index", "columns"):
+            frames.require_same_order(given, axis)
         output, y = tensors_of(output), tensors_of(y)
         if isinstance(y, list | tuple) and len(y) == 2 and options.get("mask") is None:
             y, options["mask"] = y
@@ -128,16 +128,6 @@ def mean_of(values: Tensor, mask: Tensor | None) -> Tensor:
         total = cleared(as_float(values), mask).sum()
     mean: Tensor = Mean()(total, count_of(values.shape, mask))
     return mean
-
-
-def last_operator(tensor: Tensor) -> Operator:
-    """What computed `tensor`, leaving aside the operators that merely handed it on."""
-    while isinstance(
-        operator := (node := tensor.node).operator, Identity | ConcatTable | SelectTable
-    ):
-        sources = tables.flatten(operator.expand(*node.arguments(node.inputs)))[0]
-        tensor = dict(zip(node.outputs, sources, strict=True))[tensor]
-    return operator
 
 
 def refuse_squashed(loss: str, applied: str, found: Interval) -> ArgumentError:

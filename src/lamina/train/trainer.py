@@ -208,6 +208,7 @@ class Trainer:
             )
         training = data.source(x, y, batching, epochs)
         validating = data.validation_source(validation, x, batching, epochs)
+        data.require_samples_first(self.model, x, y, size)
         goal = _goal(minimize, maximize, names, validated=validation is not None)
         patience = None if patience is None else whole(patience, "patience", 0)
         checkpoints = _checkpoints(self._options)
@@ -261,6 +262,7 @@ class Trainer:
     ) -> Results:
         """The loss, without the regularisers', and each metric, on data as `fit` takes it."""
         source = data.source(x, y, data.Batching(batch_size, prefetch=prefetch))
+        data.require_samples_first(self.model, x, y, batch_size)
         return fitting.evaluate(self._learner, source(0, None, 0))
 
     def save(self, path: files.PathLike) -> None:

@@ -79,6 +79,11 @@ class Updates:
         self._compiled_in = now
         return now.keys() != before.keys() or any(now[name] is not before[name] for name in now)
 
+    def traced(self) -> list[object]:
+        """The user's code in a step. The optimiser's attributes are followed above."""
+        methods = self.optimizer.update, self.optimizer.witnesses, self.optimizer.skips_zeros
+        return [self.optimizer.lr, *(m for m in methods if m.__module__ != Optimizer.__module__)]
+
     def saved(self, parameters: Mapping[str, Parameter]) -> dict[str, Saved]:
         """The live state of each of `parameters` that has any."""
         found = self.loaded | {

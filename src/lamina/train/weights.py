@@ -1,20 +1,23 @@
 """A model's weights as a safetensors file."""
 
+import json
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
 
 from lamina.errors import LaminaError
-from lamina.ir import parameter, turns
+from lamina.ir import turns
 from lamina.ir.parameter import Parameter
-from lamina.nn import state
+from lamina.nn import names, state
 from lamina.nn.layer import Layer, require_layer
-from lamina.nn.record import held_parameters, join, record_of, walk
+from lamina.nn.record import held_parameters
 from lamina.train import files
 
 TRAINER = "trainer/"
 """What a checkpoint holds besides the weights has keys that start like this."""
+NAMES = "names"
+"""The entry of a file's metadata with the names of the columns, keys and classes."""
 
 
 def save_weights(model: Layer, path: files.PathLike) -> None:
@@ -32,21 +35,12 @@ def write_state(
 
     Until all are written, no step or load can change the weights or the `others`.
     """
-    if state.unbuilt_layers(model):
-        model.state_dict()  # which names the layer in an error
+    state.require_built(model)
+    known = state.known_names(model)
+    metadata = {NAMES: json.dumps(known)} if known else None
     claim = turns.Claim([*(held.parameter for held in held_parameters(model).values()), *others])
     with files.replacing(path) as file:
-        claim.run(lambda: files.dump(file, {**live_state(model), **more()}))
-
-
-def live_state(model: Layer) -> dict[str, np.ndarray]:
-    """Views of the parameters, and what was loaded for those that do not exist yet."""
-    with parameter.copying:
-        found = {key: held.parameter.view for key, held in held_parameters(model).items()}
-    for path, layer in walk(model):
-        waiting = record_of(layer).pending or {}
-        found |= {join(path, name): value for name, value in waiting.items()}
-    return found
+        claim.run(lambda: files.dump(file, {**state.live_state(model), **more()}, metadata))
 
 
 def load_weights(model: Layer, path: files.PathLike, strict: bool = True) -> Layer:
@@ -56,8 +50,12 @@ def load_weights(model: Layer, path: files.PathLike, strict: bool = True) -> Lay
     return model
 
 
-def load_arrays(model: Layer, arrays: Mapping[str, np.ndarray], path: Path, strict: bool) -> None:
-    weights = {key: array for key, array in arrays.items() if _is_weight(key)}
+def load_arrays(model: Layer, arrays: files.Contents, path: Path, strict: bool) -> None:
+    known = json.loads(arrays.metadata.get(NAMES, "{}"))
+    weights = state.with_names(
+        {key: array for key, array in arrays.items() if _is_weight(key)},
+        {layer: names.listed(entries) for layer, entries in known.items()},
+    )
     name = files.quoted(path)
     try:
         with files.attempting("read", path):

@@ -13,10 +13,10 @@ from lamina.backends.cpu.language import Pointer, Value, call, instruction, lite
 from lamina.ir.dtypes import BOOL, INT
 
 FUNCTIONS = """
-Py_DecRef Py_IncRef PyBuffer_Release PyErr_Clear PyEval_RestoreThread PyEval_SaveThread PyList_New
-PyList_SetItem PyLong_AsLongLong PyLong_AsVoidPtr PyLong_FromLongLong
-PyObject_CallOneArg PyObject_GetBuffer PyObject_GetItem PyObject_RichCompareBool PyObject_Size
-PySequence_List PyThread_acquire_lock_timed PyThread_release_lock
+Py_DecRef Py_IncRef PyBuffer_Release PyErr_Clear PyErr_ExceptionMatches PyEval_RestoreThread
+PyEval_SaveThread PyList_New PyList_SetItem PyLong_AsLongLong PyLong_AsVoidPtr PyLong_FromLongLong
+PyObject_CallNoArgs PyObject_CallOneArg PyObject_GetBuffer PyObject_GetItem PyObject_Size
+PyObject_RichCompareBool PySequence_List PyThread_acquire_lock_timed PyThread_release_lock
 """
 
 TYPE = object.__basicsize__ // 8 - 1
@@ -42,6 +42,15 @@ def api(name: str, *arguments: Value | Pointer) -> Pointer:
 
 def is_null(pointer: Pointer) -> Value:
     return Value(instruction(f"icmp eq {pointer}, null"), BOOL)
+
+
+def is_same(first: Pointer, second: Pointer) -> Value:
+    return Value(instruction(f"icmp eq {first}, {second.text}"), BOOL)
+
+
+def is_raised(kinds: Pointer) -> Value:
+    """Whether the pending exception is of one of these classes."""
+    return Value(call("PyErr_ExceptionMatches", "i32", kinds), np.dtype(np.int32)).differs(0)
 
 
 def empty_array(rank: Value, shape: Pointer, dtype: Pointer) -> Pointer:

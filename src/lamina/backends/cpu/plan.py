@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import dataclasses
 import math
 import time
 import weakref
@@ -12,14 +13,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lamina import memory
-from lamina.backends.cpu import checking, jit, threads
+from lamina.backends.cpu import checking, threads
 from lamina.backends.cpu.arena import place
 from lamina.backends.cpu.buffers import ABSOLUTE, Address, Runtime, Strided
 from lamina.backends.cpu.calls import SCRATCH_BYTES, Branch, Entry, Fork, Pause
 from lamina.backends.cpu.walker import Code, Field, Header
 from lamina.errors import located
 from lamina.ir import parameter
-from lamina.ir.graph import Primitive
+from lamina.ir.graph import Node, Primitive
 from lamina.ir.parameter import Parameter
 from lamina.ir.primitives.host import conformed
 from lamina.ir.tensor import Spec
@@ -59,9 +60,9 @@ class Workspace:
 
     def reserved(self, size: int) -> tuple[Arena, np.ndarray]:
         """The arena that native callers take turns in, and the word that says it is taken."""
-        with jit.lock:
-            self._reserved = self._reserved or (Arena.of(size), np.zeros(1, np.int64))
-            return self._reserved
+        # Threads that race here get one each, which is as good.
+        self._reserved = self._reserved or (Arena.of(size), np.zeros(1, np.int64))
+        return self._reserved
 
     def borrow(self, size: int) -> Arena:
         """An arena for this caller alone. Append it to `idle` afterwards."""
@@ -83,13 +84,28 @@ class Prepared:
         self.memory = allocate(*plan.results[0])
         self._versions: list[int] | None = None
 
+    def _source_versions(self) -> list[int]:
+        return [source.version.item() for source in self.sources]
+
     def refresh(self) -> None:
-        versions = [source.version.item() for source in self.sources]
-        if versions != self._versions:
-            self._versions = None
-            self.plan._fill([self.memory], None)  # within the turn of the plan that needs it
-            self.plan.workspace.idle.clear()
-            self._versions = versions
+        if self._source_versions() == self._versions:
+            return  # without the lock, which another model may hold for long
+        with parameter.copying:
+            if (versions := self._source_versions()) != self._versions:
+                self._versions = None
+                self.plan._fill([self.memory], None)  # within the turn of the plan that needs it
+                self.plan.workspace.idle.clear()
+                self._versions = versions
+
+
+def _detached(entry: Entry) -> Entry:
+    """`entry` without its graph, whose cycles would keep the parameters of a dropped model."""
+    if not isinstance(pause := entry.action, Pause):
+        return entry
+    old = pause.node
+    node = Node(old.operator, (), old.argument_structure, old.outputs, old.structure)
+    node.origin = old.origin
+    return dataclasses.replace(entry, action=pause._replace(node=node))
 
 
 class Plan:
@@ -103,7 +119,7 @@ class Plan:
         prepared: list[Prepared],
         workspace: Workspace,
     ) -> None:
-        self.entries, self.results, self.prepared = entries, results, prepared
+        self.entries, self.results, self.prepared = [*map(_detached, entries)], results, prepared
         self.workspace = workspace
         self.is_parallel = sum(entry.cycles * entry.repeats for entry in entries) > WAKING_CYCLES
         self._wakes = self.is_parallel or any(each.plan.is_parallel for each in prepared)
@@ -213,10 +229,8 @@ class Plan:
 
     def _refresh(self) -> None:
         writes = _writes[0]
-        if self.prepared:
-            with parameter.copying:
-                for prepared in self.prepared:
-                    prepared.refresh()
+        for prepared in self.prepared:
+            prepared.refresh()
         self.writes_seen = writes
 
     def _evaluate(self, entry: Entry, arena: int) -> None:

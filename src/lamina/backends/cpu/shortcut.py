@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from lamina import tables
-from lamina.backends.cpu import interpreter, walker
+from lamina.backends.cpu import interpreter, jit, walker
 from lamina.backends.cpu.buffers import FIRST_ARRAY
 from lamina.backends.cpu.calls import SCRATCH_BYTES, Pause
 from lamina.backends.cpu.control import Variable, forever, local, loop, when
@@ -28,6 +28,8 @@ from lamina.tables import Activity
 
 Shortcut: TypeAlias = Callable[..., Activity]
 """`shortcut(x, *tokens)`. The tokens must be the very objects that it was made with."""
+Test: TypeAlias = tuple[Callable[[], Any], Any]
+"""A function, and the very object that it must give for the plan to hold."""
 
 MOST_PARTS = 64
 MOST_BYTES = 1 << 20
@@ -44,11 +46,14 @@ class Head(IntEnum):
     WRITES_SEEN = 4
     PART_COUNT = 5
     RESULT_COUNT = 6
-    NONE = 7
-    FINISH = 8
-    TOKENS = 9
-    PARTS = 10
-    RESULTS = 11
+    TEST_COUNT = 7
+    NONE = 8
+    EXCEPTION = 9
+    FINISH = 10
+    TOKENS = 11
+    TESTS = 12
+    PARTS = 13
+    RESULTS = 14
     """For each, the address of its dtype, rank and extents."""
 
 
@@ -119,6 +124,15 @@ def _repeat() -> None:
             for index in loop(1, Value("%count", INT)):
                 leave_if(arguments[index].differs(head.follow(Head.TOKENS, INT)[index - 1]))
             leave_if(~_recognise(head, arguments.follow(0), found, held, slots))
+            for index in loop(0, head[Head.TEST_COUNT]):
+                test = head.follow(Head.TESTS, INT) + 2 * index
+                given = api("PyObject_CallNoArgs", test.follow(0))
+                call("Py_DecRef", "void", given)  # only its address is needed
+                with when(is_null(given)):
+                    done.value = ~interpreter.is_raised(head.follow(Head.EXCEPTION))
+                    with when(~done.value):  # else it is Ctrl-C, which must reach the caller
+                        call("PyErr_Clear", "void")
+                leave_if(~interpreter.is_same(given, test.follow(1)))
             done.value = literal(1, BOOL)  # for now: if Python fails, its exception is the result
             outputs.value = api("PyList_New", head[Head.RESULT_COUNT])
             leave_if(is_null(outputs.value))
@@ -146,6 +160,16 @@ def _repeat() -> None:
 _definition = functools.cache(functools.partial(interpreter.definition, _repeat))
 
 
+def _is_defined() -> bool:
+    """The first shortcut needs LLVM, but a warm call must not wait while another thread has it."""
+    if not _definition.cache_info().currsize and jit.lock.acquire(blocking=False):
+        try:
+            _definition()
+        finally:
+            jit.lock.release()
+    return bool(_definition.cache_info().currsize)
+
+
 class _Table(np.ndarray[Any, Any]):
     held: list[Any]
     """Everything whose address it holds."""
@@ -164,7 +188,11 @@ def _parts(x: Activity) -> Iterator[tuple[int, Any, Activity]]:
 
 
 def shortcut_for(
-    plan: Plan, x: Activity, tokens: Sequence[object], finish: Callable[[list[Any]], Activity]
+    plan: Plan,
+    x: Activity,
+    tokens: Sequence[object],
+    tests: Sequence[Test],
+    finish: Callable[[list[Any]], Activity],
 ) -> Shortcut:
     """For a plan that has just run on the very arrays in `x`. `finish` arranges its results."""
     pauses = [entry.action for entry in plan.entries if isinstance(entry.action, Pause)]
@@ -177,6 +205,8 @@ def shortcut_for(
         or len(parts) > MOST_PARTS
         or not all(isinstance(pause.node.operator, Require) for pause in pauses)
     ):
+        return declined
+    if not _is_defined():
         return declined
     held: list[Any] = [plan]
 
@@ -205,9 +235,12 @@ def shortcut_for(
         Head.WRITES_SEEN: seen,
         Head.PART_COUNT: len(parts),
         Head.RESULT_COUNT: len(plan.results),
+        Head.TEST_COUNT: len(tests),
         Head.NONE: reference(None),
+        Head.EXCEPTION: reference(Exception),
         Head.FINISH: reference(finish),
         Head.TOKENS: words([reference(token) for token in tokens]),
+        Head.TESTS: words([reference(each) for test in tests for each in test]),
         Head.PARTS: words([word for part in parts for word in described(*part)]),
         Head.RESULTS: words(
             [words([reference(dtype), len(shape), *shape]) for shape, dtype in plan.results]

@@ -32,9 +32,6 @@ for _name, _function in FUNCTIONS.items():
     if isinstance(_function.meaning, np.ufunc):
         traces(_function.meaning)(functools.partial(apply, _name))
 
-traces(np.add)(lambda a, b: apply("bitwise_or" if _are_masks(a, b) else "add", a, b))
-traces(np.multiply)(lambda a, b: apply("bitwise_and" if _are_masks(a, b) else "multiply", a, b))
-traces(np.absolute)(lambda x: x if x.dtype == dtypes.BOOL else apply("absolute", x))
 traces(np.positive, np.copy)(lambda x: x)
 traces(np.square)(lambda x: x * x)
 traces(np.fabs)(lambda x: abs(as_float(x)))
@@ -47,14 +44,6 @@ traces(np.fmin)(lambda a, b: _ignoring_nan("minimum", a, b))
 traces(np.floor)(lambda x: _rounded("floor", x))
 traces(np.ceil)(lambda x: _rounded("ceil", x))
 traces(np.trunc)(lambda x: where(x < 0, _rounded("ceil", x), _rounded("floor", x)))
-
-
-def _are_masks(a: Any, b: Any) -> bool:
-    return _is_mask(a) and _is_mask(b)
-
-
-def _is_mask(x: Any) -> bool:
-    return type(x) is bool or (hasattr(x, "dtype") and x.dtype == dtypes.BOOL)
 
 
 def _ignoring_nan(function: str, a: Any, b: Any) -> Tensor:

@@ -14,9 +14,9 @@ from lamina.ir.composites.noise import Noise, fresh_keys
 from lamina.ir.composites.sequences import checked_lengths, real_steps, widened
 from lamina.ir.context import Mode
 from lamina.ir.graph import Node, ancestry, next_serial
-from lamina.ir.precision import keep_precision
+from lamina.ir.precision import is_float64_data, keep_precision, needs_digits
 from lamina.ir.primitives.effects import Assign
-from lamina.ir.primitives.elementwise import as_float, cast, where
+from lamina.ir.primitives.elementwise import as_float, cast, narrowed, where
 from lamina.ir.primitives.leaves import RandomKey, Read, as_tensor
 from lamina.ir.primitives.matmul import MatMul
 from lamina.ir.primitives.movement import Concatenate, broadcast, full
@@ -63,6 +63,15 @@ def recur(
     for carry, update in zip(carries, updates, strict=True):
         if update.dtype.kind == "f" != carry.dtype.kind:
             raise DTypeError(f"a state that starts as {carry.spec} cannot hold {update.spec}")
+    exact = [
+        is_float64_data(y) and needs_digits(argument, ancestry([*outputs, *updates]))
+        for y, argument in zip(sequences, steps, strict=True)
+    ]
+    if any(exact):  # such as timestamps, from which the step takes the time since the last
+        pairs = zip(sequences, exact, strict=True)
+        x = x_structure.fill(cast(y, dtypes.DOUBLE) if widens else y for y, widens in pairs)
+        wide = recur(step, x, state, lengths, time_major=time_major, reverse=reverse)
+        return tables.map_leaves(narrowed, wide[0]), wide[1]
     outgrown = [x.dtype != y.dtype == dtypes.DOUBLE for x, y in zip(carries, updates, strict=True)]
     if any(outgrown):  # the step made its state float64, and must get it back as such
         pairs = zip(initial, outgrown, strict=True)

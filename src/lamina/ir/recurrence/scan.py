@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from lamina.ir import passes
-from lamina.ir.autodiff import gradients
+from lamina.ir.autodiff import backpropagate, gradients
 from lamina.ir.composite import Composite
 from lamina.ir.graph import Graph, Node, Rule
 from lamina.ir.primitives.leaves import scalar_value
@@ -71,7 +71,14 @@ class Scan(Repetition, Composite):
         )
         outside = dict(zip(body.captured, captured, strict=True))
         summed = totals.over(arrays[len(steps) :], offsets[-1], outside) + finals[len(carries) :]
-        return [None, arrays[: len(steps)], finals[: len(carries)], summed]
+        ended = tuple(index for index, g in enumerate(cotangent[1]) if not _is_zero(g))
+        reached = body.derived(_reached, tuple(heard), ended)
+        parts = body.steps, body.carries, body.captured
+        shares = [
+            [g if x in reached else None for x, g in zip(inputs, found, strict=False)]
+            for inputs, found in zip(parts, (arrays, finals, summed), strict=True)
+        ]
+        return [None, *shares]
 
     def restricted(self, node: Node, needed: set[Tensor]) -> tuple[Scan, Tensors, Tensors]:
         """The scan that gives only `needed`, with the inputs and outputs of `node` that remain."""
@@ -83,6 +90,18 @@ class Scan(Repetition, Composite):
         last = dict(zip(self.body.carries, node.result[1], strict=True))
         results = [*(node.result[0][index] for index in outputs), *(last[x] for x in body.carries)]
         return replace(self, body=body), [node.inputs[0], *(given[x] for x in body.inputs)], results
+
+
+def _reached(body: Body, heard: tuple[int, ...], ended: tuple[int, ...]) -> set[Tensor]:
+    """The inputs that a gradient reaches from these outputs and final carries, in any step."""
+    ends = [body.outputs[index] for index in heard]
+    reached = {body.carries[index] for index in ended}
+    waiting = dict(zip(body.carries, body.updates, strict=True))
+    while ends := ends + [waiting.pop(x) for x in body.carries if x in reached and x in waiting]:
+        seeds = zip(ends, arguments_like(ends), strict=True)
+        reached.update(backpropagate(list(seeds), body.inputs))
+        ends = []
+    return reached
 
 
 def _inverse(body: Body, *heard: int) -> tuple[Body, Totals]:
@@ -116,7 +135,8 @@ def _is_zero(x: Tensor) -> bool:
 
 
 def expanded(body: Body) -> Body:
-    return body.rewritten(passes.expand(body.graph, completely=True, first=pruning(body.graph)))
+    graph = passes.expand(body.graph, completely=True, first=pruning(body.graph), lifts=False)
+    return body.rewritten(graph)
 
 
 def pruning(graph: Graph) -> Rule:

@@ -11,8 +11,9 @@ from lamina.ir.composite import Composite, Effects
 from lamina.ir.composites.sequences import checked_lengths, real_steps, widened
 from lamina.ir.convert import ConvertBase
 from lamina.ir.graph import Graph, Node
+from lamina.ir.precision import keep_precision
 from lamina.ir.primitives.elementwise import where
-from lamina.ir.primitives.leaves import constant
+from lamina.ir.primitives.leaves import Input, constant
 from lamina.ir.recurrence import Recurrence
 from lamina.ir.recurrence.bodies import arguments_like, substitute
 from lamina.ir.recurrence.driver import sequence_extents
@@ -50,7 +51,12 @@ def _lowered(graph: Graph) -> Graph:
     with context.setting(composite.effects, Effects()):
         while any(map(expands, graph.nodes)):
             graph = graph.rewrite(rule)
-    return graph
+    return keep_precision(graph.rewrite(_as_traced))
+
+
+def _as_traced(node: Node, _: list[Tensor]) -> Activity:
+    """The file takes float32, even if the example was float64."""
+    return Input(*node.outputs[0].spec)() if type(node.operator) is Input else None
 
 
 class ToOnnx(ConvertBase[str]):
