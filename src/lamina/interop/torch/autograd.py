@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.autograd.function import FunctionCtx, _is_setup_context_defined, _SingleLevelFunction
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.checkpoint import CheckpointFunction
 
 from lamina.errors import ConversionError
@@ -42,6 +43,9 @@ class TensorMethods(torch.overrides.TorchFunctionMode):
             if x in recorder.twins or not isinstance(x, torch._subclasses.FakeTensor):
                 return x.requires_grad
             return x.is_floating_point() and not recorder.alias(x).is_constant
+        if function in (_Tensor.tolist, _Tensor.numpy) and recorder.is_constant(arguments[0]):
+            with _disable_current_modes():
+                return function(arguments[0].clone())
         given = arguments, options or {}
         arguments, options = pytree.tree_map_only(torch.Tensor, recorder.twin, given)
         if function in _BACKWARD_PASSES:
@@ -112,6 +116,8 @@ class _Context(FunctionCtx):
     @property
     def saved_tensors(self) -> Any:
         return self.to_save
+
+    saved_variables = saved_tensors
 
 
 def _is_float(value: Any) -> bool:

@@ -136,6 +136,9 @@ class _Import:
     def _linked(self, recording: Recording, training: bool) -> Program:
         """The program with its assignments, and with constants for what the layer does not hold."""
         program, state = recording.program, self.state
+        for key, line in recording.inspected.items():
+            if key in self.held or key in self.updated:
+                raise refusal(f"it makes Python values of {key!r}, which can change", line)
         updates = {}
         for key, (value, line) in recording.updates.items():
             if key not in self.held:

@@ -47,11 +47,11 @@ class Check:
     def run(self, with_gradients: bool) -> ConversionError | None:
         """Raises if results or state differ. If only gradients do, it gives their refusal."""
         calls, expected = self._evidence(with_gradients)
-        differentiates = any(name.startswith(_GRADIENT) for name in expected)
+        differentiates = any(map(_is_gradient, expected))
         try:
             return self._compare(self._ours(calls, differentiates), expected, calls)
         except _NoGradient as error:
-            results = {name: x for name, x in expected.items() if not name.startswith(_GRADIENT)}
+            results = {name: x for name, x in expected.items() if not _is_gradient(name)}
             self._compare(self._ours(calls, False), results, calls)
             return refusal(*error.args)
 
@@ -104,36 +104,54 @@ class Check:
         return readings
 
     def _compare(self, ours: Readings, theirs: Readings, calls: Any) -> ConversionError | None:
+        errors = self._errors(ours, theirs)
+        with_gradients = any(map(_is_gradient, theirs))
+        # What varies by itself would pass for rounding.
+        if errors and not self._errors(self._theirs(calls, with_gradients), theirs):
+            for trial in range(1, _TRIALS + 1):
+                errors = errors and self._beyond_rounding(errors, theirs, calls, trial)
+        if not errors:
+            return None
+        name = min(errors, key=_is_gradient)
+        found = refusal(f"{name} differs from PyTorch's on the example", self.line)
+        if not _is_gradient(name):
+            raise found
+        return found
+
+    def _errors(self, ours: Readings, theirs: Readings) -> dict[str, float]:
+        """The distances that are too large to pass without a closer look."""
         sizes = {name: 0 if x is None else _norm(x[np.isfinite(x)]) for name, x in theirs.items()}
-        gradients = [name for name in theirs if name.startswith(_GRADIENT)]
-        # A gradient that cancels, as that of a bias before a batch norm, is all rounding error.
         tolerance = max(_TOLERANCE, 2 * self.recording.epsilon)
-        floor = tolerance**1.5 * max((sizes[name] for name in gradients), default=0)
-        errors = {}
-        for name in theirs:
-            error = _distance(ours.get(name), theirs.get(name))
-            if error > tolerance * sizes.get(name, 0) + floor * name.startswith(_GRADIENT):
-                errors[name] = error
-        for trial in range(1, _TRIALS + 1):
-            if not errors:
-                break
-            with contextlib.suppress(Exception):
-                nudged = self._theirs(calls, bool(gradients), trial)
-                errors = {
-                    name: error
-                    for name, error in errors.items()
-                    if error > _MARGIN * _distance(nudged.get(name), theirs.get(name))
-                }
-        for name in sorted(errors, key=lambda name: name.startswith(_GRADIENT)):
-            found = refusal(f"{name} differs from PyTorch's on the example", self.line)
-            if not name.startswith(_GRADIENT):
-                raise found
-            return found
-        return None
+        # A gradient that cancels, as that of a bias before a batch norm, is all rounding error.
+        floor = tolerance**1.5 * max(map(sizes.__getitem__, filter(_is_gradient, sizes)), default=0)
+        errors = {name: _distance(ours.get(name), x) for name, x in theirs.items()}
+        return {
+            name: error
+            for name, error in errors.items()
+            if error > tolerance * sizes[name] + floor * _is_gradient(name)
+        }
+
+    def _beyond_rounding(
+        self, errors: dict[str, float], theirs: Readings, calls: Any, trial: int
+    ) -> dict[str, float]:
+        """Deep networks amplify rounding, which shows when PyTorch's own inputs are nudged."""
+        try:
+            nudged = self._theirs(calls, any(map(_is_gradient, theirs)), trial)
+        except Exception:  # a nudge may take an input out of its range
+            return errors
+        return {
+            name: error
+            for name, error in errors.items()
+            if error > _MARGIN * _distance(nudged.get(name), theirs[name])
+        }
 
 
 class _NoGradient(Exception):
     """Our backward pass cannot be made."""
+
+
+def _is_gradient(name: str) -> bool:
+    return name.startswith(_GRADIENT)
 
 
 def _varied(x: torch.Tensor, index: int, signs: bool) -> torch.Tensor:

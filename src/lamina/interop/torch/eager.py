@@ -35,7 +35,7 @@ class Eager:
     def running(self) -> Iterator[Self]:
         """Within this the module can be called. Afterwards it is as it was."""
         with Snapshot(self.state.module) as snapshot:
-            snapshot.replace_tensors(self._stand_in)
+            snapshot.replace(torch.Tensor, self._stand_in)
             with (
                 warnings.catch_warnings(action="ignore"),
                 torch.enable_grad(),

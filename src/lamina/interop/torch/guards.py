@@ -87,8 +87,9 @@ class Sizes(ShapeEnv):
 
     def narrowed_to_one(self) -> set[Axis]:
         """The axes that PyTorch has come to take for 1, often only to choose a memory layout."""
-        taken = {guard.expr for guard in self.guards}
-        return {axis for symbol, axis in self._axes.items() if sympy.Eq(symbol, 1) in taken}
+        equations = (guard.expr for guard in self.guards if isinstance(guard.expr, sympy.Eq))
+        symbols = {symbol for each in equations for symbol in each.free_symbols} & self._axes.keys()
+        return {self._axes[symbol] for symbol in symbols if self.backed_var_to_val[symbol] == 1}
 
     def formula(self, size: Any) -> Any:
         """A number or a symbolic one in terms of the inputs, or None if we cannot compute it."""

@@ -29,7 +29,8 @@ def is_installed(path: str) -> bool:
 
 def _is_users(frame: FrameType) -> bool:
     ours = frame.f_code.co_filename.startswith(_PACKAGES)
-    return not ours and not is_standard(frame.f_globals.get("__name__"))
+    name = frame.f_globals.get("__name__", "")
+    return not (ours or is_standard(name) or name.startswith("numpy."))
 
 
 def _first(frames: Iterable[tuple[FrameType, int]]) -> str:

@@ -37,8 +37,8 @@ def _normalized(x: torch.Tensor, *arguments: Any) -> torch.Tensor:
     return torch.empty_like(x)
 
 
-_QUICK_FAKES = {aten.batch_norm.default: _normalized}
-"""PyTorch finds this shape by decomposing the operator, in half the time of a ResNet's import."""
+_QUICK_FAKES = {aten.batch_norm.default: _normalized, aten.fill_diagonal_.default: lambda x, *_: x}
+"""PyTorch finds the first shape by a slow decomposition, and the second by fixing the sizes."""
 
 
 class Recorder(TorchDispatchMode):
@@ -63,6 +63,8 @@ class Recorder(TorchDispatchMode):
         """If set, it collects what is read likewise."""
         self.epsilon = torch.finfo(precision).eps
         """That of the coarsest floats so far."""
+        self.inspected: dict[str, str] = {}
+        """The keys whose values became Python's, each with the line."""
         self.hooks: list[str] = []
         """The lines that ask for something to happen in the backward pass."""
         self._aliases: dict[int, tuple[torch.Tensor, Alias]] = {}
@@ -85,6 +87,13 @@ class Recorder(TorchDispatchMode):
             self.twins[tensor] = fake
             self.bind(fake, Alias(value, False))
         return self.twins[tensor]
+
+    def is_constant(self, tensor: torch.Tensor) -> bool:
+        """Whether the module may take the values of `tensor`. The import then relies on them."""
+        if isinstance(tensor, FakeTensor) or self.alias(tensor).memory.version:
+            return False
+        self.inspected[self._keys.get(tensor, "")] = current_line()
+        return True
 
     def bind(self, tensor: torch.Tensor, alias: Alias) -> None:
         self._aliases[id(tensor)] = tensor, alias  # the tensor keeps its id taken
@@ -166,9 +175,10 @@ class Recorder(TorchDispatchMode):
         reference = self.program.add(call)
         for x in written:
             self.write(x, self._rounded(reference, x), with_gradient)
-        for y, item in [] if written else _items(result):
-            value = self._rounded(self.program.item(reference, item), y)
-            self.bind(y, Alias(value, not with_gradient))
+        for y, item in _items(result):
+            if id(y) not in self._aliases:
+                value = self._rounded(self.program.item(reference, item), y)
+                self.bind(y, Alias(value, not with_gradient))
         if operator is aten.batch_norm.default:
             self._advance_statistics(call, arguments[3:5])
         if first is not None and operator.overloadpacket in _VIEWS_IF_POSSIBLE:
@@ -250,13 +260,18 @@ def _promoted(x: Any, dtype: torch.dtype) -> Any:
 def _items(result: Any) -> list[tuple[torch.Tensor, int | None]]:
     if isinstance(result, torch.Tensor):
         return [(result, None)]
-    return [(y, item) for item, y in enumerate(result) if isinstance(y, torch.Tensor)]
+    return [(y, item) for item, y in enumerate(result or ()) if isinstance(y, torch.Tensor)]
 
 
 def _decomposed(operator: Any, arguments: Any, options: Any) -> Any:
     """The result by way of other operators, or NotImplemented."""
     if torch.Tag.inplace_view in operator.tags:
         return NotImplemented
+    if (name := operator.overloadpacket.__name__).startswith("_foreach_"):
+        each = getattr(aten, name.removeprefix("_foreach_"))
+        lists = [x if isinstance(x, list) else [x] * len(arguments[0]) for x in arguments]
+        results = [each(*given, **options) for given in zip(*lists, strict=True)]
+        return results if operator._schema.returns else None
     written = values.written_by(operator, arguments, options)
     if written and (functional := _functional(operator)) is not None:
         outs = {each.name for each in operator._schema.arguments if each.is_out}

@@ -2,7 +2,11 @@
 
 import collections
 import contextlib
+import itertools
 import logging
+import random
+import threading
+import types
 import warnings
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -29,6 +33,18 @@ from lamina.interop.torch.symbolic import Substitutions, symbolic_sizes
 from lamina.interop.torch.values import SYMBOLS, memory_of
 
 
+_RANDOMNESS = (
+    "it draws or seeds random numbers outside PyTorch's operators, which would be fixed at "
+    "import; use torch.rand and torch.where"
+)
+_ITERATORS = (
+    types.GeneratorType,
+    itertools.count,
+    itertools.cycle,
+    *(type(iter(each)) for each in ([], (), range(0))),
+)
+
+
 @dataclass
 class Recording:
     example: Example
@@ -43,6 +59,7 @@ class Recording:
     narrowed: set[Axis] = field(default_factory=set)
     hooks: list[str] = field(default_factory=list)
     """The lines of the hooks on its backward pass."""
+    inspected: dict[str, str] = field(default_factory=dict)
     changes_attributes: bool = False
     epsilon: float = 0
     """That of the coarsest floats that it computes with."""
@@ -60,9 +77,11 @@ def record(
     """`fixed` axes keep the example's extents. The module is left as it was."""
     module = example.module
     with _explaining(module), symbolic_sizes(module), Snapshot(module) as snapshot:
+        snapshot.replace(_ITERATORS, lambda _: _Unadvanced())
+        torch.rand(())  # so that seeding shows, even with the seed that was last given
         session = _Session(example, state, fixed)
         recording = session.first_call(training)
-        if snapshot.has_drawn():
+        if session.has_drawn:
             session.refuse_randomness(training)
         if recording.changes_attributes:
             session.refuse_memory(training)
@@ -87,6 +106,32 @@ def _explaining(module: torch.nn.Module) -> Iterator[None]:
         raise refusal(f"{type(module).__name__} cannot be recorded: {cause}", line) from error
     finally:
         log.setLevel(level)
+
+
+@contextlib.contextmanager
+def _without_entropy() -> Iterator[None]:
+    """A generator that is seeded by the system, as `np.random.default_rng()` is, starts here."""
+    source, thread = vars(random)["_urandom"], threading.get_ident()
+
+    def refusing(size: int) -> Any:
+        if threading.get_ident() == thread:
+            raise ConversionError(_RANDOMNESS)
+        return source(size)
+
+    vars(random)["_urandom"] = refusing
+    try:
+        yield
+    finally:
+        vars(random)["_urandom"] = source
+
+
+class _Unadvanced:
+    """Stands for an iterator, which could not be put back."""
+
+    def __iter__(self) -> NoReturn:
+        raise ConversionError("it advances an iterator, whose value would be fixed at import")
+
+    __next__ = __iter__
 
 
 class _Session:
@@ -117,6 +162,7 @@ class _Session:
             _NonStrictTorchFunctionHandler(),
             Substitutions(),
             custom_functions(recorder),
+            _without_entropy(),
         ):
             yield
 
@@ -150,6 +196,7 @@ class _Session:
         program.result = self._call()
         program.conditions = recorder.sizes.conditions()
         updates = self._updates(switched)
+        self.has_drawn = before.has_drawn()
         changes = [each for each in before.changes() if not self.state.holds(each.place)]
         self._refuse_stray_writes()
         return Recording(
@@ -160,6 +207,7 @@ class _Session:
             set(recorder.sizes.unit_axes),
             recorder.sizes.narrowed_to_one(),
             hooks + recorder.hooks,
+            dict(recorder.inspected),
             bool(changes),
             recorder.epsilon,
         )
@@ -201,15 +249,12 @@ class _Session:
 
     def refuse_randomness(self, training: bool) -> None:
         """Another thread may have drawn the numbers, so a further call has to show the line."""
+        torch.rand(())
         with lines.watching(Snapshot(self.module).has_drawn) as found:
             self._switch(training)
             self._call()
         if found:
-            raise refusal(
-                "it draws or seeds random numbers outside PyTorch's operators, which would be "
-                "fixed at import; use torch.rand and torch.where",
-                found[0],
-            )
+            raise refusal(_RANDOMNESS, found[0])
 
     def refuse_memory(self, training: bool) -> None:
         """Attributes may hold caches and logs, but nothing that changes what later calls give.

@@ -111,11 +111,12 @@ class Snapshot:
         """Whether a generator of random numbers has moved on."""
         return any(_has_moved(*pair) for pair in self._generators)
 
-    def replace_tensors(self, stand_in: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    def replace(self, kinds: Any, stand_in: Callable[[Any], Any]) -> None:
+        """Put a stand-in wherever there is an instance of `kinds`."""
         once = functools.cache(stand_in)
         for holder, contents in self._saved:
             for key, value in contents.items():
-                if isinstance(value, torch.Tensor) and not isinstance(holder, set):
+                if isinstance(value, kinds) and not isinstance(holder, set):
                     Place(holder, key).put(once(value))
 
     def __enter__(self) -> Self:

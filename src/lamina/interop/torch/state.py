@@ -39,7 +39,7 @@ class State:
 
     def current(self, key: str) -> Any:
         holder, name = self._places[key]
-        return holder.get(name)
+        return holder[name] if name in holder else None  # noqa: SIM401 (TorchScript's have no get)
 
     def owner(self, key: str) -> torch.nn.Module:
         return self.module.get_submodule(key.rpartition(".")[0])

@@ -56,6 +56,8 @@ class Substitutions(torch.overrides.TorchFunctionMode):
         if name == "__setitem__" and _selects_by_tensor(arguments[1]):
             x, key, value = arguments
             return x[key].copy_(value) if isinstance(value, Tensor) else x[key].fill_(value)
+        if name == "new" and isinstance(arguments[-1], torch.Size):  # symbols would pass for data
+            return arguments[0].new_empty(arguments[-1])
         if name == "max_pool1d":
             return _max_pool(*arguments, **(options or {}))
         if name not in _RECURRENCES or function is not getattr(torch, name):

@@ -76,6 +76,12 @@ rule("slice_scatter")(lambda x, part, *span: _written(x, _reader("aten.slice.Ten
 rule("select_scatter")(lambda x, part, *at: _written(x, _reader("aten.select.int", *at), part))
 
 
+@rule("fill_diagonal")
+def _fill_diagonal(x: Tensor, value: float, wrap: bool) -> Any:
+    require(x.ndim == 2 and not wrap, "any diagonal but the one of a matrix")
+    return _written(x, _reader("aten.diagonal"), value)
+
+
 @rule("index_put")
 def _put(x: Tensor, indices: list[Any], value: Tensor, accumulate: bool) -> Any:
     given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
