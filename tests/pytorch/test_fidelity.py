@@ -2,8 +2,10 @@
 
 import copy
 import inspect
+import itertools
 import pickle
 import random
+import uuid
 
 import numpy as np
 import onnxruntime
@@ -91,6 +93,38 @@ def index_assignment(self, x):
     return y
 
 
+def masked_assignment(self, x):
+    y, positive = self.body(x), x > 0
+    y[y < 0] *= 3
+    y[positive] = x[positive].log() * self.head.bias[0] + y[positive]
+    y[positive[:, 0]] -= self.head.bias
+    y[:, positive[0]] += 1
+    return y
+
+
+class Surrogate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.round()
+
+    @staticmethod
+    def backward(ctx, g):
+        with torch.enable_grad():
+            x = ctx.saved_tensors[0].detach().requires_grad_()
+            return torch.autograd.grad(F.gelu(x).tanh(), x, g)
+
+
+def inner_gradients(self, x):
+    x = x.detach().requires_grad_()
+    (force,) = torch.autograd.grad(self.head(self.body(x).tanh()).sum(), x, create_graph=True)
+    return force + Surrogate.apply(self.body(x))
+
+
+def instance_statistics(self, x):
+    return self.instance(self.body(x)[:, :, None] * x[:, None].sin())
+
+
 def checkpointed(self, x):
     h = checkpoint(self.body, self.head(x), use_reentrant=False)
     return checkpoint(self.body, h, use_reentrant=True) if h.requires_grad else self.body(h)
@@ -120,13 +154,17 @@ def shared_norm(self, x):
         frozen_body,
         unseen_writes,
         index_assignment,
+        masked_assignment,
+        inner_gradients,
+        instance_statistics,
         masked_row,
         moving_mean,
         shared_norm,
     ],
 )
 def test_it_trains_as_in_pytorch(function):
-    module = Net(function, norm=nn.BatchNorm1d(3))
+    instance = nn.InstanceNorm1d(3, eps=0.1, track_running_stats=True)
+    module = Net(function, norm=nn.BatchNorm1d(3), instance=instance)
     model = lm.from_torch(module, torch.zeros(2, 3))
     for _ in range(2):
         assert_trains(model, module, torch.randn(5, 3))
@@ -243,6 +281,14 @@ def test_counters_attributes_and_frozen_parameters_are_state(tmp_path):
     assert_predicts(lm.load_weights(fresh, tmp_path / "weights"), module, x, backend="numpy")
 
 
+def test_fit_accumulates_over_a_module_with_state():
+    module, x = counter(), torch.randn(16, 3)
+    model = lm.from_torch(module, x)
+    trainer = lm.Trainer(model, loss=lm.losses.mse, optimizer=lm.optim.SGD(0.1))
+    trainer.fit(x, x, epochs=5, batch_size=3, accumulate=2, progress=False)
+    assert model.state_dict()["steps"] == model.current_step == 15
+
+
 def test_a_module_that_a_step_calls_twice_advances_twice():
     def both(layer, x):
         first = layer(x)
@@ -312,6 +358,19 @@ def by_memory(self, x):
     return y
 
 
+def by_entropy(self, x):
+    return x * (np.random.default_rng().random() < 0.999)  # here
+
+
+def by_seed(self, x):
+    torch.manual_seed(0)  # here
+    return x + torch.rand_like(x)
+
+
+def by_iterator(self, x):
+    return x * (next(self.ticks) < 1000)  # here
+
+
 SEEN = torch.zeros(3)
 
 
@@ -321,13 +380,25 @@ def by_global(self, x):
 
 
 @pytest.mark.parametrize(
-    "function", [by_chance, by_numpy, by_count, by_history, by_memory, by_global]
+    "function",
+    [
+        by_chance,
+        by_numpy,
+        by_count,
+        by_history,
+        by_memory,
+        by_entropy,
+        by_seed,
+        by_iterator,
+        by_global,
+    ],
 )
 def test_what_would_be_fixed_at_import_is_refused(function):
-    module = Net(function, calls=0, log=[], last=None)
+    module = Net(function, calls=0, log=[], last=None, ticks=itertools.count())
     with pytest.raises(Refusal, match=marked_line(function)):
         lm.from_torch(module, torch.ones(2, 3))
     assert (module.calls, module.log, module.last, SEEN.any()) == (0, [], None, False)
+    assert next(module.ticks) == 0
 
 
 def test_logs_and_caches_are_harmless_and_nothing_is_touched():
@@ -428,6 +499,11 @@ def test_a_write_that_was_not_recorded_never_reaches_the_module():
     assert module.bias.all()
 
 
+def test_what_varies_by_itself_does_not_pass_for_rounding():
+    with pytest.raises(Refusal, match="differs from PyTorch's"):
+        lm.from_torch(Function(lambda x: x + uuid.uuid4().int % 10**9), torch.ones(2, 3))
+
+
 def test_a_first_call_that_initialises_is_refused():
     def initialising(self, x):
         if not self.ready:
@@ -463,6 +539,18 @@ def test_squeezing_a_batch_of_one(imported_at):
     for size in (1, 4, 6):
         assert_predicts(model, module, torch.randn(size, 3), backend="numpy")
         assert_trains(model, module, torch.randn(size, 3), "numpy")
+
+
+def test_extents_of_one_in_the_example_are_not_fixed():
+    module = nn.TransformerEncoderLayer(8, 2, 6, 0.0, batch_first=True)
+    model = lm.from_torch(module, torch.randn(1, 1, 8))
+    assert_predicts(model, module, torch.randn(3, 5, 8), backend="numpy")
+
+
+@pytest.mark.parametrize("function", [lambda x: x[x > 0], lambda x: x[x > 0].exp().sum()])
+def test_a_selection_must_go_back_where_it_came_from(function):
+    with pytest.raises(Refusal, match=r"depends on values.*test_fidelity.py"):
+        lm.from_torch(Function(function), torch.ones(3))
 
 
 def test_a_copy_that_is_a_view_for_a_batch_of_one():

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import inspect
+import itertools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,13 +18,13 @@ from lamina.errors import ConversionError
 from lamina.interop.torch.aliases import Alias
 from lamina.interop.torch.guards import Asker
 from lamina.interop.torch.lines import current_line, line_of_error, line_of_function
-from lamina.interop.torch.program import Reference
+from lamina.interop.torch.program import Call, Reference
 from lamina.interop.torch.recorder import Recorder
 from lamina.interop.torch.rules import rule_for
 from lamina.interop.torch.values import records_gradients, tensors_in
 
 _HOOKS = (torch.Tensor.register_hook, torch.Tensor.register_post_accumulate_grad_hook)
-_BACKWARD_PASSES = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward)
+_BACKWARD_PASSES = (torch.autograd.backward, torch.Tensor.backward)
 _Tensor: Any = torch.Tensor
 
 
@@ -49,7 +50,9 @@ class TensorMethods(torch.overrides.TorchFunctionMode):
         given = arguments, options or {}
         arguments, options = pytree.tree_map_only(torch.Tensor, recorder.twin, given)
         if function in _BACKWARD_PASSES:
-            raise ConversionError("it runs a backward pass of its own")
+            raise ConversionError("it calls backward(); use torch.autograd.grad")
+        if function is torch.autograd.grad:
+            return self._gradients(*arguments, **options)
         if function in _HOOKS:
             recorder.hooks.append(current_line())
             return torch.utils.hooks.RemovableHandle(collections.OrderedDict())
@@ -59,6 +62,10 @@ class TensorMethods(torch.overrides.TorchFunctionMode):
             x, *flags = arguments
             if function is _Tensor.detach_ or not all([*flags, *options.values()]):
                 recorder.bind(x, recorder.alias(x).detached())
+            elif recorder.alias(x).is_constant:  # a leaf, which `_gradients` can tell from others
+                leaf = recorder.alias(x).detached()
+                leaf.value, leaf.is_constant = recorder.read(x, True), False
+                recorder.bind(x, leaf)
             return x
         if function == _Tensor.data.__set__:
             return self._set_data(*arguments)
@@ -69,6 +76,22 @@ class TensorMethods(torch.overrides.TorchFunctionMode):
                 return function(*arguments, **options)
             with self:  # its body calls further methods
                 return torch.overrides.redispatch_function(function, types, arguments, options)  # type: ignore[no-untyped-call]
+
+    def _gradients(
+        self, outputs: Any, inputs: Any, grad_outputs: Any, create_graph: bool, **options: Any
+    ) -> tuple[torch.Tensor, ...]:
+        recorder, program = self.recorder, self.recorder.program
+        if options.get("is_grads_batched"):
+            raise ConversionError("is_grads_batched is not supported")
+        given = grad_outputs if isinstance(grad_outputs, list | tuple) else [grad_outputs]
+        pairs = itertools.zip_longest(outputs, given)
+        seeds = [torch.ones_like(y) if seed is None else seed for y, seed in pairs]
+        lists = ([recorder.read(x, True) for x in each] for each in (outputs, seeds, inputs))
+        found = program.add(Call("lamina.vjp", (tuple(lists), {}), line=current_line()))
+        shares = tuple(map(torch.empty_like, inputs))
+        for item, share in enumerate(shares):
+            recorder.bind(share, Alias(program.item(found, item), not create_graph))
+        return shares
 
     def _set_data(self, x: torch.Tensor, source: torch.Tensor) -> None:
         """`x` moves to the memory of `source`, and keeps its history."""

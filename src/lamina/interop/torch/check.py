@@ -4,7 +4,6 @@ Both make two calls: on the example, and then on a variation of it, with a backw
 are often zeros, on which most mistakes vanish and gradients are a matter of convention.
 """
 
-import contextlib
 import itertools
 from typing import Any
 
@@ -25,7 +24,7 @@ Readings = dict[str, Any]
 """The fingerprints of outputs, state and gradients, by description. None is no gradient."""
 
 _TOLERANCE = 1e-4
-_TRIALS = 4
+_TRIALS = 8
 _MARGIN = 8
 """A difference is put down to rounding if it is within this factor of what rounding can do."""
 _GRADIENT = "the gradient of"

@@ -1,5 +1,6 @@
 """Turning the calls of a program into our operators, for one set of input shapes."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -9,7 +10,7 @@ from lamina import tables
 from lamina.errors import ConversionError, LoneSampleError, ShapeError, located
 from lamina.interop.torch.conditions import evaluate
 from lamina.interop.torch.program import Call, Program, Slot
-from lamina.interop.torch.rules import rule_for
+from lamina.interop.torch.rules import masking, rule_for
 from lamina.ir import context, dtypes
 from lamina.ir.composites.surrogates import Undifferentiable
 from lamina.ir.composites.updates import After
@@ -84,11 +85,22 @@ class FromTorch(ConvertBase[Any]):
         origin = self.holder.origin(call.module)
         with context.setting(context.origin, origin), located(origin.label):
             arguments, options = call.bound(inputs)
-            if call.dtype is not None and isinstance(arguments[0], Tensor):
-                arguments = cast(arguments[0], call.dtype), *arguments[1:]
-            result = _typed(self._rule(call)(*arguments, **options), call.example)
+            if call.target == "aten.index_put" or not _has_selection(inputs):
+                return [self._result(call, *arguments, **options)]
+            if not call.is_pointwise:
+                raise ConversionError(masking.REFUSAL)
+            return [
+                masking.elementwise(functools.partial(self._result, call, **options), arguments)
+            ]
+
+    def _result(self, call: Call, /, *arguments: Any, **options: Any) -> Any:
+        if call.dtype is not None and isinstance(arguments[0], Tensor):
+            arguments = cast(arguments[0], call.dtype), *arguments[1:]
+        result = self._rule(call)(*arguments, **options)
+        if not isinstance(result, masking.Selection):
+            result = _typed(result, call.example)
             self._compare(result, call)
-            return [result]
+        return result
 
     def _rule(self, call: Call) -> Any:
         name = call.target.removeprefix("aten.").partition(".")[0]
@@ -117,10 +129,18 @@ class Survey(FromTorch):
 
     def run(self) -> None:
         self.refusals: list[str] = []
-        self.convert(self.program.graph())
+        graph = self.program.graph()
+        converted = self.convert(graph)
+        for y in graph.outputs:
+            if isinstance(converted[y], masking.Selection):
+                self._refuse(_call(y.node), masking.REFUSAL)
         if self.refusals:
             listed = "".join(f"\n  {refusal}" for refusal in self.refusals)
             raise ConversionError(f"these operators of the module are not supported:{listed}")
+
+    def _refuse(self, call: Call, cause: str = "") -> None:
+        described = f"{call}: {cause}" if cause else str(call)
+        self.refusals.append(f"{described} ({call.line})" if call.line else described)
 
     def check(self, graph: Graph) -> None:
         """Left to `convert_node`, since an operator may be known and some of its options not."""
@@ -128,20 +148,24 @@ class Survey(FromTorch):
     def convert_node(self, node: Node, inputs: list[Any]) -> list[Any]:
         call = _call(node)
         if not self.can_convert(node):
-            self.refusals.append(f"{call} ({call.line})")
+            self._refuse(call)
         elif not any(leaf is _UNKNOWN for leaf in tables.flatten(inputs)[0]):
             try:
                 return super().convert_node(node, inputs)
             except LoneSampleError:  # the example is too small to train on, but others will do
                 pass
             except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
-                self.refusals.append(f"{call}: {error.args[0]} ({call.line})")
+                self._refuse(call, error.args[0])
         return [_UNKNOWN if call.example is None else tables.map_leaves(_stand_in, call.example)]
 
 
 _SPLITS = ("aten.split", "aten.chunk", "aten.unbind")
 _UNKNOWN = object()
 """The result of a refused call, where not even its shape is known."""
+
+
+def _has_selection(values: list[Any]) -> bool:
+    return any(isinstance(value, masking.Selection) for value in values)
 
 
 def _call(node: Node) -> Call:

@@ -19,7 +19,8 @@ from lamina.interop.torch.state import State
 from lamina.interop.torch.values import array_of, memory_of
 
 _NUDGE = 8
-"""In units of the last place."""
+"""In units of the last place, times the number of the pair. A pair of trials moves both ways, so
+one of them crosses a kink or a step that our rounding has crossed."""
 
 
 class Eager:
@@ -29,7 +30,8 @@ class Eager:
         self.example, self.state, self.trial = recording.example, state, trial
         self._to_inputs = to_inputs
         self._changing = {state.tensors[key] for key in {*recording.updates, *recording.switched}}
-        self._random = torch.Generator().manual_seed((trial + 1) // 2)
+        self._pair = (trial + 1) // 2
+        self._random = torch.Generator().manual_seed(self._pair)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[Self]:
@@ -57,7 +59,7 @@ class Eager:
         x = x.detach()
         if not self.trial or not x.is_floating_point() or x.layout != torch.strided:
             return x.clone()
-        step = _NUDGE * 2.0**-23 if not values.is_short(x.dtype) else torch.finfo(x.dtype).eps
+        step = max(_NUDGE * self._pair * 2.0**-23, torch.finfo(x.dtype).eps)
         noise = torch.empty(x.shape).uniform_(-step, step, generator=self._random).to(x.device)
         sizes = torch.where(x == 0, least, x.nan_to_num(0, 0, 0))
         return x.add(noise * sizes, alpha=1 if self.trial % 2 else -1).to(x.dtype)

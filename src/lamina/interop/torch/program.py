@@ -47,6 +47,7 @@ class Call(Operator):
     """The path of the submodule that made the call."""
     dtype: np.dtype[Any] | None = None
     """The type that its first argument is converted to."""
+    is_pointwise: bool = False
     line: str = ""
     """The user's line that made it."""
     shapes: tuple[tuple[Any, ...], ...] | None = None

@@ -28,6 +28,7 @@ _PLACEMENT = {"layout", "device", "pin_memory", "memory_format", "non_blocking",
 _DECOMPOSITIONS: Mapping[Any, Any] = _core_aten_decompositions_post_autograd()
 _DROPOUTS = {aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout}
 _VIEWS_IF_POSSIBLE = {aten.reshape, aten.reshape_as, aten.flatten, aten.contiguous}
+_CASTS = {aten.to, aten._to_copy, aten.detach}
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
 
 
@@ -179,7 +180,7 @@ class Recorder(TorchDispatchMode):
             if id(y) not in self._aliases:
                 value = self._rounded(self.program.item(reference, item), y)
                 self.bind(y, Alias(value, not with_gradient))
-        if operator is aten.batch_norm.default:
+        if operator in (aten.batch_norm.default, aten.instance_norm.default):
             self._advance_statistics(call, arguments[3:5])
         if first is not None and operator.overloadpacket in _VIEWS_IF_POSSIBLE:
             original, copy = self.alias(first).memory, self.alias(result).memory
@@ -209,6 +210,7 @@ class Recorder(TorchDispatchMode):
             tables.map_leaves(self._example, plain_tables(result)),
             self._path(),
             None if dtype is None else values.dtype_of(dtype, self._precision),
+            torch.Tag.pointwise in operator.tags or operator.overloadpacket in _CASTS,
             current_line(),
             tuple(tuple(map(self._known_extent, y.shape)) for y in tensors_in(result)) or None,
         )
@@ -244,11 +246,12 @@ class Recorder(TorchDispatchMode):
         return self.program.call("lamina.rounded", value, digits, least, limits.max)
 
     def _advance_statistics(self, call: Call, statistics: Any) -> None:
-        """The schema of `batch_norm` does not say that it writes them."""
+        """The schemas of these operators do not say that they write them."""
         x, _, _, mean, variance, training, momentum, *_ = call.arguments[0]
         if training and mean is not None:
             for index, before in enumerate([mean, variance]):
-                after = self.program.call("lamina.running_statistic", before, x, momentum, index)
+                given = before, x, momentum, bool(index), call.target == "aten.instance_norm"
+                after = self.program.call("lamina.running_statistic", *given)
                 self.write(statistics[index], after, False)
 
 

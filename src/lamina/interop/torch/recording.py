@@ -32,7 +32,6 @@ from lamina.interop.torch.state import State, take_backward_hooks
 from lamina.interop.torch.symbolic import Substitutions, symbolic_sizes
 from lamina.interop.torch.values import SYMBOLS, memory_of
 
-
 _RANDOMNESS = (
     "it draws or seeds random numbers outside PyTorch's operators, which would be fixed at "
     "import; use torch.rand and torch.where"
@@ -41,7 +40,9 @@ _ITERATORS = (
     types.GeneratorType,
     itertools.count,
     itertools.cycle,
-    *(type(iter(each)) for each in ([], (), range(0))),
+    type(iter([0])),
+    type(iter((0,))),
+    type(iter(range(1))),
 )
 
 

@@ -68,13 +68,24 @@ def with_gradient(
 
     `shares` have been traced from `cotangents`, which are placeholders for those of `values`.
     """
-    dependent, operands = set(cotangents), list(shares)
-    for node in ancestry(shares):
+    arguments, body, saved = closure(shares, cotangents)
+    results: list[Tensor] = CustomGradient(arguments, body)(list(values), list(sources), saved)
+    return results
+
+
+def closure(
+    results: Sequence[Tensor], variables: Sequence[Tensor]
+) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+    """`results` as a function: its arguments, its results, and the tensors that it captures.
+
+    The arguments stand for `variables`, and then for the captured tensors, which follow from none.
+    """
+    dependent, operands = set(variables), list(results)
+    for node in ancestry(results, set(variables)):
         if not dependent.isdisjoint(node.inputs):
             dependent.update(node.outputs)
             operands += node.inputs
-    saved = [x for x in dict.fromkeys(operands) if x not in dependent]
-    arguments = arguments_like([*cotangents, *saved])
-    body = substitute(shares, dict(zip([*cotangents, *saved], arguments, strict=True)))
-    results: list[Tensor] = CustomGradient(arguments, body)(list(values), list(sources), saved)
-    return results
+    captured = [x for x in dict.fromkeys(operands) if x not in dependent]
+    arguments = arguments_like([*variables, *captured])
+    body = substitute(results, dict(zip([*variables, *captured], arguments, strict=True)))
+    return arguments, body, captured

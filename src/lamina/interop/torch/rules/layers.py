@@ -52,14 +52,16 @@ def _batch_norm(
 
 
 @rule("running_statistic", "lamina")
-def _running_statistic(running: Tensor, x: Tensor, momentum: float, is_variance: bool) -> Tensor:
-    """What batch norm leaves in `running`, for modules that also use it in other ways."""
+def _running_statistic(
+    running: Tensor, x: Tensor, momentum: float, is_variance: bool, per_sample: bool
+) -> Tensor:
+    """What batch norm leaves in `running`, or with `per_sample` instance norm."""
     if is_frozen(running):
         return running
-    mean, variance = moments(ops.stop_gradient(x), (0, *range(2, x.ndim)))
-    count = x.size // running.size
+    mean, variance = moments(ops.stop_gradient(x), (0, *range(2, x.ndim))[per_sample:])
+    count = x.size // mean.size
     observed = variance * (count / max(count - 1, 1)) if is_variance else mean
-    return running * (1 - momentum) + observed.reshape(running.shape) * momentum
+    return running * (1 - momentum) + observed.mean(0).reshape(running.shape) * momentum
 
 
 @rule("_native_batch_norm_legit_functional")
@@ -90,9 +92,8 @@ def _instance_norm(
     x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *options: Any
 ) -> Any:
     own_moments, momentum, eps, _ = options
-    if not own_moments:
+    if not own_moments or (mean is not None and is_frozen(mean)):
         return _batch_norm(x, weight, bias, mean, variance, False, momentum, eps)
-    require(mean is None, "track_running_stats")
     return _group_norm(x, x.shape[1], weight, bias, eps, False)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from lamina import ops
+from lamina.interop.torch.rules.masking import selection
 from lamina.interop.torch.rules.table import require, rule
 from lamina.ir.functions import shapes
 from lamina.ir.functions.shapes import cut, normalize_axis
@@ -89,8 +90,9 @@ def _unfold(x: Tensor, axis: int, size: int, step: int) -> Tensor:
 
 
 @rule("index.Tensor _unsafe_index.Tensor")
-def _index(x: Tensor, indices: list[Tensor | None]) -> Tensor:
-    return x[tuple(slice(None) if index is None else index for index in indices)]
+def _index(x: Tensor, indices: list[Tensor | None]) -> Any:
+    key = tuple(slice(None) if index is None else index for index in indices)
+    return selection(x, indices) or x[key]
 
 
 @rule("gather")

@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
+from lamina.interop.torch.rules.masking import selection
 from lamina.interop.torch.rules.table import require, rule, rule_for
 from lamina.ir import dtypes
 from lamina.ir.composites.surrogates import StraightThrough
@@ -84,18 +83,11 @@ def _fill_diagonal(x: Tensor, value: float, wrap: bool) -> Any:
 
 @rule("index_put")
 def _put(x: Tensor, indices: list[Any], value: Tensor, accumulate: bool) -> Any:
-    given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
-    if not any(index.dtype == bool for _, index in given):
+    if (selected := selection(x, indices)) is None:
+        require(isinstance(value, Tensor), "assigning x[mask] by positions")
         return _written(x, _reader("aten.index.Tensor", indices), value, accumulate)
-    require(len(given) == 1, "assignment by a mask together with other index arrays")
-    ((axis, mask),) = given
-    trailing = x.ndim - axis - mask.ndim
-    split = max(value.ndim - trailing, 0)
-    require(set(value.shape[:split]) <= {1}, "assigning a value for each True of a mask")
-    value = value.reshape(value.shape[split:])
-    return np.where(
-        mask.reshape(mask.shape + (1,) * trailing), x + value if accumulate else value, x
-    )
+    value = selected.aligned(value)
+    return where(selected.holds, x + value if accumulate else value, x)
 
 
 def _scatter(x: Tensor, axis: int, index: Tensor, source: Any, add: bool = False) -> Any:
