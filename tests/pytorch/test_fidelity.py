@@ -514,6 +514,13 @@ def test_a_first_call_that_initialises_is_refused():
         lm.from_torch(Net(initialising, ready=False), torch.ones(2, 3))
 
 
+def test_patches_of_one_image_pass_the_check():
+    patches = Function(lambda x: x.flatten(2).transpose(1, 2))
+    module = nn.Sequential(nn.Conv2d(3, 8, 2, 2), nn.BatchNorm2d(8), patches)
+    model = lm.from_torch(module, torch.zeros(1, 3, 8, 8))
+    assert_trains(model, module, torch.randn(2, 3, 8, 8), "numpy")
+
+
 def test_noise_passes_the_check():
     def noisy(self, x):
         y = F.alpha_dropout(self.body(x), 0.3, self.training) + torch.rand_like(x)

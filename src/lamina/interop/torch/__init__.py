@@ -14,7 +14,8 @@ def from_torch(module: Any, /, *example: Any, **named: Any) -> TorchModule:
     """A trainable layer that computes `module(*example, **named)`, at other sizes too.
 
     It holds copies of the weights under the same keys, and follows `lm.Mode` as the module follows
-    `train()` and `eval()`. Arguments that are not arrays keep the values given here.
+    `train()` and `eval()`. Arguments that are not arrays keep the values given here. Each mode is
+    checked against the module on the example, and refused if it differs.
     """
     with needs_extra("torch"):
         from lamina.interop.torch.capture import imported

@@ -14,9 +14,10 @@ from lamina.errors import ConversionError, LaminaError
 from lamina.interop.torch import lines
 from lamina.interop.torch.eager import Eager
 from lamina.interop.torch.layer import TorchModule
+from lamina.interop.torch.lines import refusal
 from lamina.interop.torch.program import Program
-from lamina.interop.torch.recording import Recording, refusal
 from lamina.interop.torch.replica import Replica, fingerprint, pattern
+from lamina.interop.torch.session import Recording
 from lamina.interop.torch.state import State
 from lamina.interop.torch.values import array_of
 

@@ -12,8 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from lamina import tables
 from lamina.errors import ConversionError
 from lamina.interop.torch import values
-from lamina.interop.torch.recording import Recording
 from lamina.interop.torch.replica import FIXED_NOISE, cotangent, fingerprint
+from lamina.interop.torch.session import Recording
 from lamina.interop.torch.snapshot import Snapshot
 from lamina.interop.torch.state import State
 from lamina.interop.torch.values import array_of, memory_of
@@ -134,6 +134,9 @@ class _Supervision(TorchDispatchMode):
             memory_of(x) in self._protected for x in values.written_by(operator, arguments, options)
         ):
             raise ConversionError("it writes to a tensor that it left alone when it was recorded")
+        if operator is torch.ops.aten.native_batch_norm_backward.default:
+            # For a batch of one, this kernel misreads a cotangent that was transposed.
+            arguments = arguments[0].clone(memory_format=torch.contiguous_format), *arguments[1:]
         result = operator(*arguments, **options)
         name = values.target_of(operator).split(".")[1]
         if name == "bernoulli":

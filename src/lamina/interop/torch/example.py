@@ -53,9 +53,13 @@ class Example:
         return [tuple(x.shape) for x in self.tensors.values()]
 
     @property
-    def batch_axis(self) -> Axis | None:
-        """The first axis of the first input that has one."""
-        return next(((name, 0) for name, x in self.tensors.items() if x.ndim), None)
+    def batch_size(self) -> int:
+        """The first extent of the inputs, or 0 if they have none."""
+        return next((shape[0] for shape in self.shapes if shape), 0)
+
+    def with_batch(self, size: int) -> Self:
+        rows = (name for name, x in self.tensors.items() if x.shape[:1] == (self.batch_size,))
+        return self.resized({(name, 0): size for name in rows})
 
     def extent(self, axis: Axis) -> int:
         return self.tensors[axis[0]].shape[axis[1]]

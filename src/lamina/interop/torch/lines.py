@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 import lamina
+from lamina.errors import ConversionError
 
 _PACKAGES = tuple(f"{package.__path__[0]}{os.sep}" for package in (torch, lamina))
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("purelib", "platlib", "stdlib"))
@@ -40,6 +41,13 @@ def _first(frames: Iterable[tuple[FrameType, int]]) -> str:
 
 def current_line() -> str:
     return _first(traceback.walk_stack(sys._getframe()))
+
+
+def refusal(cause: str, line: str) -> ConversionError:
+    """Without a `line` of the module's own, it names the one that imports it."""
+    error = ConversionError(cause)
+    error.line = line or current_line()
+    return error
 
 
 def line_of_error(error: BaseException) -> str:

@@ -7,25 +7,22 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch._decomp import _core_aten_decompositions_post_autograd
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from lamina import tables
-from lamina.errors import ConversionError
 from lamina.interop.torch import values
 from lamina.interop.torch.aliases import Alias, Aliasing, Memory, View
 from lamina.interop.torch.conditions import Conditions
+from lamina.interop.torch.decomposition import decomposed, has_rule
 from lamina.interop.torch.guards import Asker, Sizes
 from lamina.interop.torch.lines import current_line
 from lamina.interop.torch.program import Call, Program, Reference
-from lamina.interop.torch.rules import rule_for
 from lamina.interop.torch.values import memory_of, plain_tables, target_of, tensors_in
 
 aten = torch.ops.aten
 
 _PLACEMENT = {"layout", "device", "pin_memory", "memory_format", "non_blocking", "requires_grad"}
-_DECOMPOSITIONS: Mapping[Any, Any] = _core_aten_decompositions_post_autograd()
 _DROPOUTS = {aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout}
 _VIEWS_IF_POSSIBLE = {aten.reshape, aten.reshape_as, aten.flatten, aten.contiguous}
 _CASTS = {aten.to, aten._to_copy, aten.detach}
@@ -138,11 +135,9 @@ class Recorder(TorchDispatchMode):
                 x, *axes = arguments
                 named = tables.leaves(axes) if axes and x.ndim else range(x.ndim)
                 self.sizes.distinguish_ones(x.shape[axis] for axis in named)
-            if not rule_for(target_of(operator)) or any(
-                x.is_out for x in operator._schema.arguments
-            ):
+            if not has_rule(operator):
                 with self:
-                    result = _decomposed(operator, arguments, options)
+                    result = decomposed(operator, arguments, options)
                 if result is not NotImplemented:
                     return result
             return self._record(operator, arguments, options)
@@ -264,38 +259,3 @@ def _items(result: Any) -> list[tuple[torch.Tensor, int | None]]:
     if isinstance(result, torch.Tensor):
         return [(result, None)]
     return [(y, item) for item, y in enumerate(result or ()) if isinstance(y, torch.Tensor)]
-
-
-def _decomposed(operator: Any, arguments: Any, options: Any) -> Any:
-    """The result by way of other operators, or NotImplemented."""
-    if torch.Tag.inplace_view in operator.tags:
-        return NotImplemented
-    if (name := operator.overloadpacket.__name__).startswith("_foreach_"):
-        each = getattr(aten, name.removeprefix("_foreach_"))
-        lists = [x if isinstance(x, list) else [x] * len(arguments[0]) for x in arguments]
-        results = [each(*given, **options) for given in zip(*lists, strict=True)]
-        return results if operator._schema.returns else None
-    written = values.written_by(operator, arguments, options)
-    if written and (functional := _functional(operator)) is not None:
-        outs = {each.name for each in operator._schema.arguments if each.is_out}
-        given = {name: value for name, value in options.items() if name not in outs}
-        for x, y in zip(written, tensors_in(functional(*arguments, **given)), strict=True):
-            if x.shape != y.shape:
-                raise ConversionError(f"`out` has shape {x.shape}, and would be resized")
-            x.copy_(y)
-        return written[0] if len(written) == 1 else tuple(written)
-    if operator in _DECOMPOSITIONS:
-        return _DECOMPOSITIONS[operator](*arguments, **options)
-    return operator.decompose(*arguments, **options)
-
-
-def _functional(operator: Any) -> Any:
-    """The operator that gives what this one writes, in place or to `out`."""
-
-    def signature(each: Any) -> list[str]:
-        return [str(formal.type) for formal in each._schema.arguments if not formal.is_out]
-
-    packet = getattr(aten, target_of(operator).split(".")[1], None)
-    overloads = [getattr(packet, name) for name in packet.overloads()] if packet else []
-    pure = (each for each in overloads if not each._schema.is_mutable)
-    return next((each for each in pure if signature(each) == signature(operator)), None)

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 
 from lamina.errors import ConversionError
 from lamina.interop.torch.example import Axis, Example
-from lamina.interop.torch.recording import Recording, record
+from lamina.interop.torch.recording import record
+from lamina.interop.torch.session import Recording
 from lamina.interop.torch.state import State
 
 SEVERAL = 4
@@ -35,9 +36,9 @@ def variants(example: Example, state: State, training: bool) -> list[Recording]:
 def _general(example: Example, state: State, training: bool) -> Recording:
     """A recording that takes as few of the example's extents of 1 for granted as it can."""
     found = None
-    if (axis := example.batch_axis) is not None and example.extent(axis) == 1:
+    if example.batch_size == 1:
         with contextlib.suppress(ConversionError):
-            found = record(_widened(example, example.like(axis)), state, training)
+            found = record(example.with_batch(SEVERAL), state, training)
     if found is None or not _covers(found, example):
         try:
             found = record(example, state, training)
@@ -46,7 +47,7 @@ def _general(example: Example, state: State, training: bool) -> Recording:
                 raise
     for group in _groups(example, found.narrowed - found.unit_axes):
         with contextlib.suppress(ConversionError):
-            wider = record(_widened(found.example, group), state, training)
+            wider = record(found.example.resized(dict.fromkeys(group, SEVERAL)), state, training)
             found = wider if _covers(wider, example) else found
     return found
 
@@ -60,7 +61,3 @@ def _covers(recording: Recording, example: Example) -> bool:
 
 def _groups(example: Example, axes: Iterable[Axis]) -> list[frozenset[Axis]]:
     return list(dict.fromkeys(map(example.like, sorted(axes))))[:_MOST_GROUPS]
-
-
-def _widened(example: Example, axes: Iterable[Axis]) -> Example:
-    return example.resized(dict.fromkeys(axes, SEVERAL))
