@@ -55,7 +55,6 @@ class Submodule(Layer):
 class TorchModule(Submodule):
     """What `lm.from_torch` gives. It takes the arrays of the example, in order or by name."""
 
-    training_refusal = ""
     inference_refusal = ""
     _optional: frozenset[str] = frozenset()
     """The keys that PyTorch's state dict lacks."""
@@ -64,6 +63,7 @@ class TorchModule(Submodule):
         super().__init__(kinds[""])
         for path, kind in kinds.items():
             self.part(path).kind = kind
+        self.training_refusal = self.inference_refusal = ""
         self._inputs = inputs
         self._recorded: dict[bool, Program] = {}
         self._first_keys: dict[Parameter, str] = {}
