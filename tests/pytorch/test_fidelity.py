@@ -590,6 +590,7 @@ FLOATS = [2049, 2051, 257, 65519, 65520, -1e-7, 0.1, 0, 1e30, -torch.inf]
         (Function(lambda x: (x.double() % 60, x * 1.0 % 60)), [1700000001, 1700000002]),
         (Function(lambda x: x - torch.full((1,), 1.7e9 + 1, dtype=torch.float64)), [1700000003]),
         (Function(lambda x: F.max_pool2d(x, (1, 2))), [[[2**24 + 1, 3]]]),
+        (Function(lambda x: (x % 60, x.float() - 1.7e9)), np.float64([1700000003, 1700000020])),
         (offset(), np.float64([1700000011, 1700000021])),
     ],
 )
@@ -599,6 +600,18 @@ def test_exact_results(module, x):
     found = lm.tables.leaves(lm.from_torch(module, torch.ones_like(x))(x))
     for ours, theirs in zip(found, expected, strict=True):
         np.testing.assert_array_equal(ours, theirs.numpy(), strict=True)
+
+
+def test_a_float64_example_that_the_weights_cannot_take_is_narrowed():
+    module, x = nn.Linear(3, 2), torch.randn(4, 3)
+    assert_predicts(lm.from_torch(module, x.double()), module, x, backend="numpy")
+
+
+def test_the_grad_mode_around_the_import_makes_no_difference():
+    module, x = Net(custom_functions), torch.randn(4, 3)
+    with torch.inference_mode():
+        model = lm.from_torch(copy.deepcopy(module), x * 1)
+    assert_trains(model, module, x, "numpy")
 
 
 def test_autocast_rounds():

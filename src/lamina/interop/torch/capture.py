@@ -1,5 +1,6 @@
 """Importing a module: each mode is recorded, converted and checked, or else refused."""
 
+import contextlib
 import itertools
 import math
 import threading
@@ -36,7 +37,11 @@ def imported(module: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> 
     if any(map(torch.nn.parameter.is_lazy, module.state_dict(keep_vars=True).values())):
         raise ArgumentError("the module is lazy and has no weights yet; call it once first")
     with _importing, torch.inference_mode(False):
-        return _Import(Example(module, arguments, named)).finished()
+        example = Example(module, arguments, named)
+        if example.is_wider_than_weights:  # either the module needs that, or it cannot take it
+            with contextlib.suppress(ConversionError):
+                return _Import(example).finished()
+        return _Import(example.narrowed()).finished()
 
 
 class _Import:

@@ -51,7 +51,7 @@ class Eager:
         """Weights that only get read are not copied, but their flags and hooks stay apart."""
         if not isinstance(x, torch.nn.Parameter):
             return self._nudged(x, 0) if x in self.state.keys else x.detach().clone()
-        copies = self.trial or x in self._changing
+        copies = self.trial or x in self._changing or x.is_inference()
         return torch.nn.Parameter(self._nudged(x, 0) if copies else x.data, x.requires_grad)
 
     def _nudged(self, x: torch.Tensor, least: float) -> torch.Tensor:

@@ -46,7 +46,22 @@ class Example:
             return _Fixed(argument)
         arrays = (array_of(x) if torch.is_tensor(x) else dtypes.canonical_array(x) for x in leaves)
         tensors = [torch.tensor(array).contiguous() for array in arrays]
-        return structure.fill(x.to(self.precision) if x.is_floating_point() else x for x in tensors)
+        return structure.fill(
+            x if getattr(leaf, "dtype", None) is torch.float64 else self._as_weights(x)
+            for x, leaf in zip(tensors, leaves, strict=True)
+        )
+
+    def _as_weights(self, x: torch.Tensor) -> torch.Tensor:
+        return x.to(self.precision) if x.is_floating_point() else x
+
+    @property
+    def is_wider_than_weights(self) -> bool:
+        return any(x.dtype == torch.float64 != self.precision for x in self.tensors.values())
+
+    def narrowed(self) -> Self:
+        other = copy.copy(self)
+        other.tensors = {name: self._as_weights(x) for name, x in self.tensors.items()}
+        return other
 
     @property
     def shapes(self) -> list[Shape]:

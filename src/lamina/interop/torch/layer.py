@@ -88,7 +88,7 @@ class TorchModule(Submodule):
         pairs = zip(shapes, tables.leaves(self._inputs), strict=True)
         inputs = [Input(shape, slot.dtype)() for shape, slot in pairs]
         with tracing.tracing(self, context.Mode.INFERENCE):
-            Survey(program, inputs, _Access(self), {}).run()
+            Survey(program, self._typed(inputs), _Access(self), {}).run()
 
     def adopt(self, training: bool, program: Program) -> None:
         self._recorded[training] = program
@@ -112,20 +112,23 @@ class TorchModule(Submodule):
         return self.run(program.suited_to([tensor.shape for tensor in inputs]), inputs, {})
 
     def run(self, program: Program, inputs: list[Tensor], rules: Mapping[str, Any]) -> Activity:
-        return FromTorch(program, inputs, _Access(self), rules).run()
+        return FromTorch(program, self._typed(inputs), _Access(self), rules).run()
 
     def _accepted(self, x: Activity) -> list[Tensor]:
-        """The tensors of `x` in the order, and of the types, of the example's."""
+        """The tensors of `x` in the order of the example's."""
         slots, in_order = tables.flatten(self._inputs)[0], list(self._inputs.values())
         for model, given in ((self._inputs, x), (in_order, x), (in_order, [x])):
             if (tensors := tables.aligned(model, given)) is not None:
                 break
         else:
             raise ShapeError(f"the module takes {self._inputs}, in order or by name, but got {x}")
-        pairs = list(zip(tensors, slots, strict=True))
-        for tensor, slot in pairs:
+        for tensor, slot in zip(tensors, slots, strict=True):
             if slot.dtype.kind != "f" and not np.can_cast(tensor.dtype, slot.dtype):
                 raise DTypeError(f"the module was imported for {slot.dtype}, but got {tensor.spec}")
+        return tensors
+
+    def _typed(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        pairs = zip(inputs, tables.leaves(self._inputs), strict=True)
         return [cast(tensor, slot.dtype) for tensor, slot in pairs]
 
     def state_dict(self) -> dict[str, np.ndarray]:
