@@ -504,6 +504,11 @@ def test_what_varies_by_itself_does_not_pass_for_rounding():
         lm.from_torch(Function(lambda x: x + uuid.uuid4().int % 10**9), torch.ones(2, 3))
 
 
+def test_a_result_that_depends_on_whether_the_input_learns_is_refused():
+    with pytest.raises(Refusal, match="call 1 differs"):
+        lm.from_torch(Function(lambda x: x * 2 if x.requires_grad else x), torch.ones(2))
+
+
 def test_a_first_call_that_initialises_is_refused():
     def initialising(self, x):
         if not self.ready:

@@ -32,6 +32,8 @@ _GRADIENT = "the gradient of"
 
 
 class Check:
+    """`program` is `recording`, linked to the state of `layer`."""
+
     def __init__(
         self,
         layer: TorchModule,
@@ -62,7 +64,8 @@ class Check:
             [_varied(x, i, signs) for i, x in enumerate(given)] for signs in (True, False)
         ]
         # Some operators work only on inputs that need no gradient.
-        for self._to_inputs, second in itertools.product([True, False], [*variations, given]):
+        for to_inputs, second in itertools.product([True, False], [*variations, given]):
+            self._to_inputs = to_inputs
             try:
                 readings = self._theirs([given, second], with_gradients)
             except Exception as error:

@@ -76,8 +76,8 @@ class Eager:
         """The outputs, and the fingerprints of the gradients by name."""
         with _disable_current_modes():
             leaves = [self._nudged(x, 1) for x in tensors]
-            for x in leaves:
-                x.requires_grad_(self._to_inputs and x.is_floating_point())
+            for x in leaves:  # only in one call, to show any code that asks
+                x.requires_grad_(with_gradients and self._to_inputs and x.is_floating_point())
         learned = [key for x, key in self.state.keys.items() if x.requires_grad and x.is_leaf]
         weights = {key: self.state.current(key) for key in learned if key in self.state.persistent}
         outputs = tables.leaves(self.example.call([x.clone() for x in leaves]))
