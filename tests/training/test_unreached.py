@@ -1,5 +1,6 @@
 """Parameters that no gradient reaches, against PyTorch, whose optimisers pass over them."""
 
+import numpy as np
 import pytest
 import torch
 from layers.comparison import assert_close, normal
@@ -19,7 +20,14 @@ BARRIERS = {
     "argmax": lambda a, b, stop: a + b.argmax(1)[:, None],
     "comparison": lambda a, b, stop: a * (b > 0),
     "zero, but reached": lambda a, b, stop: a + 0 * b,
+    "floor": lambda a, b, stop: a + library(b).floor(b * b),
+    "round": lambda a, b, stop: a + library(b).round(b),
+    "sign": lambda a, b, stop: a + library(b).sign(b),
 }
+
+
+def library(x):
+    return torch if isinstance(x, torch.Tensor) else np
 
 
 @pytest.mark.parametrize("accumulated", [False, True])
@@ -50,6 +58,11 @@ def test_a_parameter_rests_while_no_gradient_reaches_it(name, barrier, accumulat
 def test_forward_backward_gives_zeros_where_no_gradient_arrives():
     grads = lm.forward_backward(nn.Linear(3).map(lm.ops.stop_gradient), X, Y)[2]
     assert len(grads) == 2 and not any(each.any() for each in grads.values())
+
+
+def test_the_zero_slope_of_a_step_meets_no_infinite_one():
+    model = nn.Linear(3).map(lambda y: np.floor(np.sqrt(y * 0)))
+    assert not lm.forward_backward(model, X, Y)[1].any()
 
 
 @pytest.mark.parametrize("barrier", ["stop_gradient", "unused", "argmax"])

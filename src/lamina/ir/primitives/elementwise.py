@@ -29,16 +29,24 @@ class Domain(Enum):
     COMPARISON = auto()  # any type in, booleans out
 
 
+class Zero:
+    """A cotangent that is known to be zero. Unlike None, it still reaches what lies before."""
+
+
 class Function(NamedTuple):
     meaning: Callable[..., Any]
     domain: Domain
-    gradient: Callable[..., Sequence[Tensor | None]] | None = None
+    gradient: Callable[..., Sequence[Tensor | Zero | None]] | None = None
     """From the cotangent `g`, the result `y` and the operands, the operands' cotangents."""
 
 
 def _extremum_gradient(g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> list[Tensor]:
     share = where(a == b, g / 2, g)
     return [where(a == y, share, 0), where(b == y, share, 0)]
+
+
+def _step_gradient(g: Tensor, y: Tensor, *operands: Tensor) -> list[Zero]:
+    return [Zero()] * len(operands)
 
 
 def _power(base: np.ndarray, exponent: np.ndarray) -> Any:
@@ -72,7 +80,7 @@ FUNCTIONS = {
     "subtract": Function(np.subtract, Domain.NUMBER, lambda g, y, a, b: [g, -g]),
     "multiply": Function(np.multiply, Domain.NUMBER, lambda g, y, a, b: [g * b, g * a]),
     "divide": Function(np.divide, Domain.REAL, lambda g, y, a, b: [g / b, -(g / b) * y]),
-    "floor_divide": Function(np.floor_divide, Domain.NUMBER),
+    "floor_divide": Function(np.floor_divide, Domain.NUMBER, _step_gradient),
     "remainder": Function(np.remainder, Domain.NUMBER, lambda g, y, a, b: [g, -g * (a // b)]),
     "power": Function(_power, Domain.NUMBER, _power_gradient),
     "maximum": Function(np.maximum, Domain.ORDERED, _extremum_gradient),
@@ -102,9 +110,9 @@ FUNCTIONS = {
         Domain.SINGLE,
         lambda g, y, x: [g * (2 / math.sqrt(math.pi)) * apply("exp", -x * x)],
     ),
-    "floor": Function(np.floor, Domain.REAL),
-    "ceil": Function(np.ceil, Domain.REAL),
-    "rint": Function(np.rint, Domain.REAL),
+    "floor": Function(np.floor, Domain.REAL, _step_gradient),
+    "ceil": Function(np.ceil, Domain.REAL, _step_gradient),
+    "rint": Function(np.rint, Domain.REAL, _step_gradient),
     "less": Function(np.less, Domain.COMPARISON),
     "less_equal": Function(np.less_equal, Domain.COMPARISON),
     "equal": Function(np.equal, Domain.COMPARISON),
