@@ -171,3 +171,12 @@ def test_an_assignment_acts_or_is_an_error(tmp_path):
     for name, value in [("size", 2), ("gray", True), ("classes", ["b"]), ("levels", 255)]:
         with pytest.raises(lm.LaminaError):
             setattr(images, name, value)
+
+
+@pytest.mark.parametrize("white", [4095, 65535])
+@pytest.mark.parametrize("plain", [False, True])
+def test_a_ppm_keeps_sixteen_bits(plain, white, path):
+    values = DEEP[..., :3]
+    data = " ".join(map(str, values.flat)).encode() if plain else values.astype(">u2").tobytes()
+    path.write_bytes(b"P%d\n# a comment\n6 4\n%d\n" % (3 if plain else 6, white) + data)
+    np.testing.assert_allclose(read(path), values / white, atol=1e-5)

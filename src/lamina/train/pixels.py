@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import re
 import sys
 from collections.abc import Iterator
@@ -53,6 +54,8 @@ def decoded(path: Path, size: tuple[int, int], grey: bool, levels: Levels | None
             values = np.atleast_3d(np.asarray(_upright(image)))
         elif _low_byte_mode(image):
             values = _deep_colours(image, path)
+        elif _is_deep_ppm(image):
+            values = _ppm_colours(image, path)
         else:
             return _fitted(_eight_bits(image, size, grey), size).astype(np.float32) / 255
         shades = _on_white(values, levels or _natural_levels(image, values), image)
@@ -122,6 +125,23 @@ def _deep_colours(image: Image, path: Path) -> np.ndarray:
     low = low[..., [1, 1, 1, 3]] if mode == "RGBA" else low
     values: np.ndarray = np.asarray(_upright(image)).astype(np.uint16) << 8 | low
     return values
+
+
+def _is_deep_ppm(image: Any) -> bool:
+    if (image.format, image.mode) != ("PPM", "RGB"):
+        return False
+    decoder, _, _, options = image.tile[0]
+    return bool(decoder != "raw" and options[-1] > 255)
+
+
+def _ppm_colours(image: Any, path: Path) -> np.ndarray:
+    """Pillow keeps 16 bits only of a PGM, so the samples are read as one of thrice the width."""
+    from PIL import Image
+
+    decoder, (_, _, width, height), offset, options = image.tile[0]
+    header = f"{'P2' if decoder == 'ppm_plain' else 'P5'} {3 * width} {height} {options[-1]}\n"
+    with Image.open(io.BytesIO(header.encode() + path.read_bytes()[offset:])) as grey:
+        return np.asarray(grey).reshape(height, width, 3)
 
 
 def _natural_levels(image: Image, values: np.ndarray) -> Levels:
