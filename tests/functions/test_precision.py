@@ -149,7 +149,7 @@ MODELS = {
     "activations": lambda: (
         nn.Concatenate(
             *(nn.ReLU(), nn.LeakyReLU(), nn.PReLU(), nn.GELU(), nn.ELU(), nn.Hardswish()),
-            *(nn.Tanh(), nn.Sigmoid(), nn.Softplus(), nn.Softmax(), nn.LogSoftmax()),
+            *(nn.Tanh(), nn.Sigmoid(), nn.Softplus()),
         )
         >> nn.Join(1)
     ),
@@ -191,7 +191,7 @@ def test_a_mask_of_integers_leaves_float32_data_in_float32():
     ("layer", "reference"),
     [
         (nn.LayerNorm, lambda t: F.layer_norm(t, t.shape[-1:])),
-        (nn.BatchNorm, lambda t: F.batch_norm(t, None, None, training=True)),
+        (lambda: nn.BatchNorm(momentum=0), lambda t: F.batch_norm(t, None, None, training=True)),
         (lambda: nn.GroupNorm(1), lambda t: F.group_norm(t, 1)),
     ],
 )
@@ -263,3 +263,46 @@ def test_random_arithmetic_agrees_with_numpy(seed):
 
     given = TIMES[random.choice(["float64", "int64"])], random.normal(size=STEPS.shape)
     np.testing.assert_allclose(mapped(function)(given), function(given), 1e-6, 1e-5, err_msg=steps)
+
+
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+def test_a_softmax_takes_its_differences_first(name):
+    times, seeds = torch.tensor(EPOCH + STEPS / 64, requires_grad=True), np.sin(STEPS)
+    (expected := getattr(F, name)(times, -1)).backward(torch.tensor(seeds))
+    y, gradient, _ = lm.forward_backward(mapped(getattr(lm.ops, name)), times.detach(), seeds)
+    np.testing.assert_allclose(y, expected.detach(), atol=1e-5)
+    np.testing.assert_allclose(gradient, times.grad, atol=1e-5)
+
+
+def test_the_area_under_the_curve_ranks_float64_scores():
+    scores, y = 1 - np.array([4e-9, 2e-9, 3e-9, 1e-9]), np.array([0, 0, 1, 1])
+    options = {"loss": lm.losses.mse, "optimizer": lm.optim.SGD(1), "metrics": [lm.metrics.auc]}
+    assert lm.metrics.auc(scores, y) == 0.75
+    assert lm.Trainer(nn.Identity(), **options).evaluate(scores, y)["auc"] == 0.75
+
+
+@pytest.mark.parametrize("times", TIMES.values(), ids=TIMES)
+def test_batch_norm_refuses_what_its_running_mean_cannot_follow(times):
+    x, y = times.T, np.ones(times.T.shape)
+    with pytest.raises(lm.LaminaError, match="subtract an offset"):
+        lm.forward_backward(nn.BatchNorm(), x, y)
+    lm.forward_backward(mapped(lambda t: t - 1.7e9) >> nn.BatchNorm(), x, y)
+    lm.forward_backward(nn.BatchNorm(), x * 0 + EPOCH, y)
+    lm.forward_backward(nn.BatchNorm(), EPOCH + 1e4 * STEPS.T, y)
+
+
+def test_a_shuffled_step_converts_only_its_own_rows(monkeypatch):
+    graphs, compile_graph = [], backends.cpu.compile_graph
+    monkeypatch.setattr(
+        backends.cpu,
+        "compile_graph",
+        lambda *given: graphs.append(given[0]) or compile_graph(*given),
+    )
+    x = EPOCH + np.arange(96.0)[:, None]
+    model = mapped(lambda t: t - 1.7e9) >> nn.Linear(1, weight_init=1.0, bias_init=0.0)
+    trainer = lm.Trainer(model, loss=lm.losses.mse, optimizer=lm.optim.SGD(0.1))
+    assert trainer.fit(x, x - EPOCH, progress=False) == [{"loss": 0}]
+    (graph,) = graphs
+    assert {y for node in graph.nodes for y in node.outputs if y.shape[:1] == (96,)} == {
+        *graph.inputs[:2]
+    }

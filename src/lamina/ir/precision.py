@@ -14,14 +14,14 @@ import numpy as np
 
 from lamina import tables
 from lamina.ir.changing import Changing
-from lamina.ir.composites.basic import StopGradient
+from lamina.ir.composites.basic import LogSoftMax, SoftMax, StopGradient
 from lamina.ir.composites.normalization import Moments, Standardize
 from lamina.ir.composites.pooling import WindowFold
 from lamina.ir.composites.sequences import Rearranged
 from lamina.ir.composites.tables import ConcatTable, Identity, JoinTable, SelectTable
 from lamina.ir.context import Phase
 from lamina.ir.dtypes import DOUBLE, FLOAT, DType, carried
-from lamina.ir.graph import Graph, Node, Operator, ancestry
+from lamina.ir.graph import Graph, Node, Operator
 from lamina.ir.passes import expand
 from lamina.ir.primitives.elementwise import FUNCTIONS, Cast, Domain, Elementwise, cast
 from lamina.ir.primitives.host import GeneralModule
@@ -69,12 +69,15 @@ def keep_precision(graph: Graph) -> Graph:
 
 def is_float64_data(x: Tensor) -> bool:
     """Whether a traced float32 tensor follows from a float64 input by nothing that narrows."""
-    exact: set[Tensor] = set()
-    for node in ancestry([x]) if x.dtype == FLOAT else ():
+    waiting, seen = [x.node] if x.dtype == FLOAT else [], set()
+    while waiting:
+        if _is_float64_input(node := waiting.pop()):
+            return True
         keeps = _has_twin(node.operator) or isinstance(node.operator, _TABLE_OPERATORS)
-        if _is_float64_input(node) or (keeps and not exact.isdisjoint(node.inputs)):
-            exact.update(node.outputs)
-    return x in exact
+        if keeps and node not in seen:
+            seen.add(node)
+            waiting += [y.node for y in node.inputs]
+    return False
 
 
 def needs_digits(x: Tensor, nodes: Sequence[Node]) -> bool:
@@ -143,6 +146,9 @@ class _Widening:
             return self._pooled(node, operator, operands[0])
         if isinstance(operator, Moments | Standardize) and operands[0].kind is Kind.EXACT:
             return operator(*node.arguments([operands[0].wide, *inputs[1:]]))
+        if isinstance(operator, SoftMax | LogSoftMax) and operands[0].kind is Kind.EXACT:
+            x = operands[0].wide  # only its differences count
+            return operator(cast(x - StopGradient()(x.max(operator.axis, keepdims=True)), FLOAT))
         if isinstance(operator, Input | Read | Constant | Iota):
             result = self._leaf(node)
         elif isinstance(operator, Cast):

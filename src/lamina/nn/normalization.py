@@ -1,9 +1,11 @@
 """Batch, layer, group and local response normalisation."""
 
+from dataclasses import replace
 from typing import Any, Unpack
 
 from lamina import ir
-from lamina.ir import context
+from lamina.ir import context, dtypes
+from lamina.ir.precision import is_float64_data
 from lamina.ir.tensor import Shape, Tensor
 from lamina.nn.channels import ChannelLayer
 from lamina.nn.dense import Weighted, WeightOptions
@@ -60,6 +62,8 @@ class BatchNorm(_Standardizing, ChannelLayer):
 
     def transform(self, x: Tensor) -> Any:
         operator = self.fitted(self.operator(), x)
+        if x.dtype != dtypes.FLOAT or is_float64_data(x):
+            operator = replace(operator, is_precise=True)
         shape = (operator.channels(x),)
         weights = self._affine(x, shape)
         mean = self._statistic("running_mean", shape, self.running_mean_init, 0.0)

@@ -1,6 +1,7 @@
 """The graphs that a trainer runs: a training step, its halves, and the evaluation of a batch."""
 
 from collections.abc import Container
+from dataclasses import replace
 from typing import NamedTuple
 
 from lamina import tables
@@ -117,7 +118,15 @@ def backward(
 
 def gathering(graph: Graph, count: int, rows: Tensor) -> Graph:
     """`graph`, taking `count` samples for each input and then the `rows` that make its batch."""
-    wholes = {x.node: Input((count, *x.shape[1:]), x.dtype)() for x in graph.inputs}
+
+    def whole(batch: Tensor) -> Tensor:
+        # Of the same kind, or each step would convert all the samples of a float64 input.
+        operator = batch.node.operator
+        assert isinstance(operator, Input)
+        samples: Tensor = replace(operator, shape=(count, *batch.shape[1:]))()
+        return samples
+
+    wholes = {x.node: whole(x) for x in graph.inputs}
     graph = graph.rewrite(lambda node, _: Gather()(wholes[node], rows) if node in wholes else None)
     return Graph([*wholes.values(), rows], graph.outputs, graph.effects, graph.mode)
 

@@ -131,7 +131,9 @@ def auc(
         order = [index for index in range(scores.ndim) if index != given.axis]
         columns = given.scores.transpose(*order, given.axis).reshape(labels.size, given.classes)
     marked = as_float(labels) if mask is None else where(mask, as_float(labels), -1)
-    rows = Concatenate(1)(marked.reshape(labels.size, 1), columns)
+    marked = marked.reshape(labels.size, 1)
+    # Float64 probabilities near 1 would tie in float32.
+    rows = Concatenate(1)(*(cast(x, dtypes.DOUBLE) for x in (marked, columns)))
     return Statistic(rows, scoring.area_under_curve, joined=True)
 
 

@@ -2,12 +2,13 @@
 
 import functools
 import math
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
 
-from lamina.errors import LoneSampleError, ShapeError
+from lamina.errors import LoneSampleError, RangeError, ShapeError
 from lamina.ir import composite, context, dtypes
 from lamina.ir.composite import Composite
+from lamina.ir.composites.checks import requirement
 from lamina.ir.composites.spatial import Channelwise, Spatial
 from lamina.ir.options import real, whole
 from lamina.ir.primitives.elementwise import apply, as_float, cast, narrowed
@@ -24,6 +25,10 @@ class Grouping(NamedTuple):
 
 
 APART = Grouping()
+OFFSET_TOO_LARGE = (
+    "a channel's mean of {value} is so far above its spread that a float32 running mean cannot "
+    "follow it, and inference would be wrong; subtract an offset first, in the data or the model"
+)
 
 
 def _mean(x: Tensor, axes: tuple[int, ...], grouping: Grouping) -> Tensor:
@@ -108,12 +113,14 @@ class SpatialBatchNormalization(Channelwise):
     """Takes `(x, running_mean, running_var, weight=None, bias=None)`.
 
     In training it uses the batch's moments, and advances running statistics that are parameters.
-    `training=None` follows the mode of the call.
+    `training=None` follows the mode of the call. If `x` `is_precise`, it has more digits than those
+    statistics, and training refuses data that they are too coarse for.
     """
 
     eps: float = 1e-5
     momentum: float = 0.1
     training: bool | None = None
+    is_precise: bool = field(default=False, repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -144,8 +151,19 @@ class SpatialBatchNormalization(Channelwise):
         batch_mean, batch_variance = Moments(axes)(x)
         self._advance(running_mean, batch_mean)
         self._advance(running_var, batch_variance * (count / (count - 1)))
+        if self.is_precise and self.momentum and isinstance(running_mean.node.operator, Read):
+            self._require_resolution(batch_mean, batch_variance, running_var)
         y: Tensor = Standardize(axes, self.eps)(x, weight, bias)
         return y
+
+    def _require_resolution(self, mean: Tensor, variance: Tensor, running_var: Tensor) -> None:
+        """A running mean stalls once its step is less than its rounding error."""
+        error = abs(mean) * (2**-24 / self.momentum)
+        spread = apply("maximum", variance, running_var.reshape(variance.shape)) + self.eps
+        wrong = (variance > 0) & (error * error > spread)
+        composite.effects.get().checks.append(
+            requirement(mean, wrong, RangeError, OFFSET_TOO_LARGE)
+        )
 
     def scale(self, variance: Any, weight: Tensor | None) -> Tensor:
         """What the centred input is multiplied by outside training."""
