@@ -9,6 +9,7 @@ import weakref
 
 import numpy as np
 import pytest
+import torch
 from layers.comparison import normal
 
 import lamina as lm
@@ -164,3 +165,52 @@ def test_a_dropped_trainer_is_freed_without_the_collector(tmp_path):
         assert [part() for part in parts] == [None, None]
     finally:
         gc.enable()
+
+
+def loader(y=Y, **options):
+    samples = torch.utils.data.TensorDataset(torch.tensor(X), torch.tensor(y))
+    return torch.utils.data.DataLoader(samples, batch_size=8, shuffle=True, **options)
+
+
+def keep_only(folder, step):
+    for path in folder.iterdir():
+        if path.name != f"step-{step:09}.safetensors":
+            path.unlink()
+
+
+@pytest.mark.parametrize("step", [2, 4, 7])
+@pytest.mark.parametrize("own", [False, True])
+def test_a_shuffling_loader_resumes_with_the_same_bits(own, step, tmp_path):
+    def run(seed):
+        torch.manual_seed(seed)
+        batches = loader(generator=torch.Generator().manual_seed(seed) if own else None)
+        trainer = trainer_of(Own(), tmp_path, checkpoint_every=1, keep_checkpoints=99)
+        return trainer.fit(batches, epochs=3, patience=2, resume=True), trainer.model.state_dict()
+
+    whole = run(0)
+    keep_only(tmp_path, step)
+    np.testing.assert_equal(run(1), whole)
+
+
+def test_batches_in_another_order_are_refused_within_an_epoch(tmp_path):
+    def run(seed, noise):
+        parts = np.random.default_rng(seed).permutation(32).reshape(4, 8)
+        trainer = trainer_of(Own(), tmp_path, checkpoint_every=1)
+        return trainer.fit([(X[rows] + noise, Y[rows]) for rows in parts], resume=True)
+
+    run(0, 0)
+    keep_only(tmp_path, 2)
+    with pytest.raises(lm.LaminaError, match="samples would be repeated and skipped"):
+        run(1, 0)
+    assert len(run(0, 0.01)) == 1
+
+
+def test_batches_are_told_from_slightly_other_ones(tmp_path):
+    def run(y):
+        trainer = trainer_of(nn.Linear(1), tmp_path)
+        trainer.optimizer.lr = 0
+        return len(trainer.fit(loader(y), epochs=99, patience=2, resume=True))
+
+    epochs = run(Y)
+    assert run(Y) == epochs  # in another order, they are the same data
+    assert run(Y * 1.01) >= epochs + 2

@@ -1,5 +1,6 @@
 """The loop over epochs, and all that happens between its steps."""
 
+import collections
 import itertools
 import operator
 import time
@@ -25,6 +26,7 @@ from lamina.train.measures import ratio
 from lamina.train.progress import Progress
 from lamina.train.schedules import plateau_in
 from lamina.train.snapshots import Position
+from lamina.train.streams import Checksums, Shuffler
 from lamina.train.tally import Results, Tally
 
 LOGGED_STEPS = 100
@@ -67,6 +69,10 @@ class Fitting:
     position: Position
     fingerprint: int | None = None
     """Of the training data, as `stopping.fingerprint` gives it."""
+    is_stream: bool = False
+    """Whether the user's code makes the batches, which then may differ when they are read again."""
+    shuffler: Shuffler = field(default_factory=Shuffler)
+    _checksums: Checksums | None = field(default=None, init=False)
     _signals: Interruptions = field(default_factory=Interruptions, init=False)
     _tally: Tally | None = field(default=None, init=False)
 
@@ -77,7 +83,8 @@ class Fitting:
         if position.history or position.steps:
             self._say(f"resuming after step {model.current_step}")
         if self.patience is not None:
-            stopping.resume(self.learner, position, self.goal, self.fingerprint, self._measure)
+            stopping.resume(self.learner, position, self.goal, self._fingerprint, self._measure)
+        self.shuffler.restore(position.shuffler)
         if self.checkpoints:
             self._signals.run(self._all_epochs, self._save_on_signal)
         else:
@@ -92,6 +99,17 @@ class Fitting:
             self._epoch(len(self.position.history))
         if self.patience is not None:
             self._restore_best()
+
+    def _fingerprint(self, number: int) -> int | None:
+        """Of an epoch's training data, if epochs are compared by that."""
+        if not (self.is_stream and self._keeps_fingerprint()):
+            return self.fingerprint
+        checksums = Checksums(with_contents=True)
+        collections.deque(checksums.reading(self.training(number, None, 0).batches), maxlen=0)
+        return checksums.contents
+
+    def _keeps_fingerprint(self) -> bool:
+        return self.patience is not None and not self.goal.name.startswith("val_")
 
     def _measure(self, number: int) -> Results:
         """The model's results on the data by which epochs are compared."""
@@ -121,10 +139,15 @@ class Fitting:
     def _epoch(self, number: int) -> None:
         position = self.position
         if position.seed is None:
-            position.seed = int(randomness.fresh_key())
+            position.seed, position.shuffler = int(randomness.fresh_key()), self.shuffler.state()
         # A resumed epoch may have no step left, so the model is built on the last one's batches.
-        repeated = self.accumulate if position.steps else 0
-        epoch = self.training(number, position.seed, position.steps * self.accumulate - repeated)
+        # Of a stream, all the used ones are read again, to be checked.
+        used = position.steps * self.accumulate
+        repeated = used if self.is_stream else min(used, self.accumulate)
+        epoch = self.training(number, position.seed, used - repeated)
+        if self.is_stream and self.checkpoints:
+            self._checksums = Checksums(self._keeps_fingerprint())
+            epoch = epoch._replace(batches=self._checksums.reading(epoch.batches))
         self._agree(self.batching | {"batches": epoch.length})
         tally = Tally(self.learner.measures.readers)
         tally.resume(position.sums, position.results)
@@ -133,6 +156,7 @@ class Fitting:
         progress = Progress(f"epoch {number + 1}/{self.epochs}", steps, tally, self.visible)
         with closing(progress), closing(epoch.batches):
             self._build(epoch, repeated)
+            self._require_same_order()
             self._train(epoch, tally, progress)
             progress.end_training()
             results = tally.results() | self._validate(number)
@@ -158,6 +182,15 @@ class Fitting:
                 f"now it is {batching.get(name)!r}; finish that epoch as it began"
             )
         self.position.batching = batching
+
+    def _require_same_order(self) -> None:
+        if self._checksums and self.position.order not in (None, self._checksums.order):
+            raise StateError(
+                f"the checkpoint is from the middle of an epoch, whose first {self.position.steps} "
+                "steps had other batches than the data gives now, so samples would be repeated and "
+                "skipped; give a function of the epoch that repeats its order, or take the "
+                "checkpoint up with trainer.restore(path) and fit in another checkpoint_dir"
+            )
 
     def _stepper(self, epoch: Epoch, tally: Tally) -> Callable[[Any], None]:
         """What takes the step that begins with one of the epoch's batches."""
@@ -189,6 +222,8 @@ class Fitting:
                 error.add_note(f"in step {position.steps + 1} of epoch {number}{rows}")
                 raise
             position.steps += 1
+            if self._checksums:
+                position.order = self._checksums.order
             step += 1
             if self._log and not step % LOGGED_STEPS:
                 before, logged = logged, tally.loss_sums()
@@ -209,8 +244,9 @@ class Fitting:
             self._log.write(model.current_step, {f"epoch/{key}": values[key] for key in values})
         position.history.append(results)
         position.seed, position.steps, position.sums, position.results = None, 0, {}, {}
-        self._tally = None
-        stopping.observe(model, position, goal, keeps_best=self.patience is not None)
+        position.order, position.shuffler, self._tally = None, self.shuffler.state(), None
+        data = self._checksums.contents if self._checksums else self.fingerprint
+        stopping.observe(model, position, goal, data, keeps_best=self.patience is not None)
         if plateau := plateau_in(self.learner.updates.optimizer.lr):
             plateau.observe(goal.cost(results))
         try:

@@ -22,6 +22,8 @@ from lamina.train.weights import TRAINER, load_arrays, write_state
 
 RECORD = TRAINER + "record"
 """The key of all that is not an array, as JSON. It could outgrow the header."""
+_OPTIONAL = ("standing", "fingerprint", "shuffler", "order")
+"""These stand beside "position", within which some readers of this version take no more fields."""
 
 
 @dataclass
@@ -36,13 +38,17 @@ class Position:
     """The weights of the epoch that had the best result called `best_by`."""
     standing: Standing | None = None
     fingerprint: int | None = None
-    """Of the training data, if that has one and epochs are compared by it."""
+    """Of the best epoch's training data, if epochs are compared by it."""
+    shuffler: np.ndarray | None = None
+    """The state in which a `streams.Shuffler` begins the epoch."""
 
     # The epoch under way
     seed: int | None = None
     batching: dict[str, Any] = field(default_factory=dict)
     """What gives `steps` its meaning."""
     steps: int = 0
+    order: int | None = None
+    """The checksum of those steps' batches, if the user's code made them."""
     sums: dict[str, np.ndarray] = field(default_factory=dict)
     results: Results = field(default_factory=dict)
 
@@ -88,9 +94,7 @@ def _trainer_arrays(learner: Learner, position: Position) -> dict[str, np.ndarra
         "generator": randomness.generator().bit_generator.state,
         "choices": choices(learner),
         "first_choices": learner.first_choices,
-        # Not within "position", where some readers of this version take no further fields.
-        "standing": place.pop("standing"),
-        "fingerprint": place.pop("fingerprint"),
+        **{name: place.pop(name) for name in _OPTIONAL},
         "position": place,
     }
     encoder = _Encoder()
@@ -110,7 +114,7 @@ def restore(learner: Learner, path: Path) -> Position:
 
     try:
         record = json.loads(arrays[RECORD].tobytes(), object_hook=fetched)
-        position = Position(**record["position"], fingerprint=record.get("fingerprint"))
+        position = Position(**record["position"], **{name: record.get(name) for name in _OPTIONAL})
         if standing := record.get("standing"):
             position.standing = Standing(Goal(*standing[0]), *standing[1:])
     except (ValueError, KeyError, TypeError) as error:

@@ -21,18 +21,18 @@ from lamina.train.tally import Results
 
 ROUNDING = 1e-4
 """By what share a validation result may differ on the same data, as with another batch size."""
-DRIFT = 0.5
-"""By what share a result may be worse after an epoch than its mean was while the weights moved."""
 SAMPLED_BYTES = 1 << 26
 """Of a larger array, a fingerprint covers evenly spaced rows of about this size."""
 
 
-def observe(model: Layer, position: Position, goal: Goal, keeps_best: bool) -> None:
-    """Take in the latest epoch of the history."""
+def observe(
+    model: Layer, position: Position, goal: Goal, data: int | None, keeps_best: bool
+) -> None:
+    """Take in the latest epoch of the history. `data` is the fingerprint of what it trained on."""
     count, cost = len(position.history), goal.cost(position.history[-1])
     standing = position.standing
     if standing is None or standing.goal != goal or cost < standing.cost:
-        position.standing = Standing(goal, count - 1, cost, count)
+        position.standing, position.fingerprint = Standing(goal, count - 1, cost, count), data
         position.best_by, position.best = None, {}  # first, so that memory never holds both
         if keeps_best:
             position.best_by, position.best = goal.name, _copied(model)
@@ -53,35 +53,32 @@ def resume(
     learner: Learner,
     position: Position,
     goal: Goal,
-    data: int | None,
+    data: Callable[[int], int | None],
     measure: Callable[[int], Results],
 ) -> None:
     """Make sure that the best result of a checkpoint holds for the data that the run has now.
 
-    `data` is the training data's fingerprint, and `measure` evaluates as of an epoch.
+    As of an epoch, `data` gives the training data's fingerprint, and `measure` evaluates.
     """
-    before, position.fingerprint = position.fingerprint, data
     best = position.standing
     if position.best_by != goal.name or (best and best.goal != goal):
         # An epoch whose weights were not kept cannot be the best.
         position.standing, position.best_by, position.best = None, None, {}
         return
     best = position.standing = best or Standing.of(goal, position.history)
-    if data is not None and data == before:
+    before, position.fingerprint = position.fingerprint, data(best.epoch)
+    if before is not None and before == position.fingerprint:
         return
     cost = goal.cost(_with_weights(learner.model, position.best, lambda: measure(best.epoch)))
-    if goal.name.startswith("val_"):
-        holds = math.isclose(cost, best.cost, rel_tol=ROUNDING)
-    else:
-        holds = None in (data, before) and cost <= best.cost + DRIFT * abs(best.cost)
-    if not holds:
+    # A result of training is a mean over moving weights, so no evaluation can confirm it.
+    if not (goal.name.startswith("val_") and math.isclose(cost, best.cost, rel_tol=ROUNDING)):
         position.standing = best._replace(cost=cost, since=len(position.history))
         if plateau := plateau_in(learner.updates.optimizer.lr):
             plateau.state = cost, 0, plateau.state[2]
 
 
 def fingerprint(x: Any, y: Any) -> int | None:
-    """A checksum of arrays or of the list of images. Batches that come one by one have none."""
+    """A checksum of arrays or of the list of images. For batches, see `streams.Checksums`."""
     if isinstance(x, ImageFolder):
         return zlib.crc32(ascii([[path.name for path in x.paths], x.labels.tolist()]).encode())
     if y is None:

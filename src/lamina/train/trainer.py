@@ -15,10 +15,12 @@ from lamina.train.attributes import AssignmentError, is_built_in, unknown_option
 from lamina.train.checkpoints import Checkpoints, reserved
 from lamina.train.graphs import Measures
 from lamina.train.history import Goal, History
+from lamina.train.images import ImageFolder
 from lamina.train.learner import Learner, Purpose
 from lamina.train.measures import Measure, is_traceable, named
 from lamina.train.optim import Optimizer
 from lamina.train.policy import Policy
+from lamina.train.streams import Shuffler
 from lamina.train.tally import Results
 from lamina.train.updates import Updates
 
@@ -234,6 +236,8 @@ class Trainer:
                 log_dir=self._options["log_dir"],
                 position=position,
                 fingerprint=stopping.fingerprint(x, y) if is_compared else None,
+                is_stream=y is None and not isinstance(x, ImageFolder),
+                shuffler=Shuffler(x),
             ).run()
 
     @contextlib.contextmanager
