@@ -25,6 +25,15 @@ def labels(axis: Any) -> tuple[str, ...]:
     return tuple(map(str, axis.tolist()))
 
 
+def columns(value: Any) -> tuple[str, ...] | None:
+    """The names of the columns, if `value` is a table of pandas, Polars or Arrow."""
+    if is_frame(value):
+        return labels(value.columns) if value.ndim == 2 else None
+    if hasattr(type(value), "__array__") and hasattr(type(value), "schema"):
+        return tuple(value.column_names if hasattr(value, "column_names") else value.columns)
+    return None
+
+
 def require_same_order(values: Sequence[Any], axis: str) -> None:
     """Frames are read by position, which would pair the same labels in another order wrongly."""
     found = [getattr(value, axis) for value in values if is_frame(value) and hasattr(value, axis)]
@@ -43,8 +52,8 @@ def _by_type(frame: Any) -> np.ndarray:
     for place, dtype in enumerate(frame.dtypes.tolist()):
         places.setdefault(dtype, []).append(place)
     blocks = []
-    for dtype, columns in places.items():
-        part = frame.take(columns, axis=1)
+    for dtype, alike in places.items():
+        part = frame.take(alike, axis=1)
         plain = np.dtype(getattr(dtype, "numpy_dtype", dtype if dtype.kind in "biuf" else object))
         if plain.kind in "biuf" and not part.isna().to_numpy().any():
             blocks.append(part.to_numpy(plain))

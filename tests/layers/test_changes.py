@@ -1,16 +1,23 @@
 """What traced Python read may change, and the next call sees it."""
 
 import argparse
+import array
 import collections
+import contextvars
 import dataclasses
+import datetime
+import enum
 import functools
 import logging
 import math
+import multiprocessing
 import os
 import random
+import sys
 import threading
 import time
 import types
+import weakref
 from unittest import mock
 
 import numpy as np
@@ -24,7 +31,7 @@ from lamina.backends.cpu import jit
 from lamina.errors import ArgumentError, TraceError
 
 X = np.arange(1, 7, dtype=np.float32).reshape(2, 3)
-SCALE = 1.0
+SCALE, KEY = 1.0, "1.0"
 settings = types.ModuleType("settings")
 
 
@@ -134,11 +141,11 @@ def length():
     return lambda x: x * len(entries), lambda n: entries.__init__([0] * int(n))
 
 
-def environment():
+def environment(read):
     def change(value):
         os.environ["LAMINA_TEST_SCALE"] = str(value)
 
-    return lambda x: x * float(os.environ["LAMINA_TEST_SCALE"]), change
+    return lambda x: x * float(read()), change
 
 
 def other_weights():
@@ -148,6 +155,72 @@ def other_weights():
         other.load_state_dict({"weight": [[value]]})
 
     return lambda x: x * other(np.ones((1, 1), np.float32)), change
+
+
+@functools.singledispatch
+def dispatched(value):
+    return 0
+
+
+dispatched.register(int, lambda value: SCALE)
+
+
+class Validating:
+    """Assigns as pydantic does."""
+
+    def __setattr__(self, name, value):
+        object.__setattr__(self, "__dict__", {**vars(self), name: value})
+
+
+def times_value(shared, x):
+    return x * shared.value
+
+
+def referred(reference, x):
+    return x * reference().scale
+
+
+def first_of(functions, x):
+    return next(iter(functions))(x)
+
+
+def context_variable():
+    variable = contextvars.ContextVar("scale")
+    return lambda x: x * variable.get(), variable.set
+
+
+def added_later():
+    kind = type("Settings", (), {})
+
+    def change(value):
+        kind.scale = value
+        if value == 1:
+            del kind.scale
+
+    return lambda x: x * getattr(kind, "scale", 1), change
+
+
+def viewed(make, read):
+    table = {}
+    view = make(table)
+    return lambda x: x * read(view), functools.partial(table.__setitem__, "scale")
+
+
+def global_key():
+    table = {"1.0": 1.0, "5.0": 5.0, "3.0": 3.0}
+    return lambda x: x * table[KEY], lambda value: globals().update(KEY=str(value))
+
+
+def labels():
+    series = pd.Series([1.0, 5.0, 3.0])
+    return lambda x: x * series.loc["on"], lambda value: setattr(
+        series, "index", ["on" if each == value else str(each) for each in series]
+    )
+
+
+def mask():
+    values = np.ma.array([1.0, 5.0, 3.0])
+    return lambda x: x * values.sum(), lambda value: setattr(values, "mask", values.data != value)
 
 
 SOURCES = {
@@ -186,7 +259,26 @@ SOURCES = {
     "series": lambda: item(pd.Series([1.0]), 0, lambda series: series.sum()),
     "column": column,
     "torch tensor": lambda: item(torch.ones(1), 0, lambda tensor: tensor.item()),
-    "environment": environment,
+    "environment": lambda: environment(lambda: os.environ["LAMINA_TEST_SCALE"]),
+    "getenv": lambda: environment(lambda: os.getenv("LAMINA_TEST_SCALE")),
+    "globals": lambda: setting_global(lambda x: x * globals()["SCALE"]),
+    "single dispatch": lambda: setting_global(lambda x: x * dispatched(1)),
+    "thread-local": lambda: attribute_in_closure(threading.local()),
+    "context variable": context_variable,
+    "replaced __dict__": lambda: attribute_in_closure(Validating()),
+    "shared value": lambda: attribute(multiprocessing.RawValue("d"), times_value, "value"),
+    "weak reference": lambda: method(lambda o: functools.partial(referred, weakref.ref(o))),
+    "weak proxy": lambda: method(lambda o: attribute_in_closure(weakref.proxy(o))[0]),
+    "key": lambda: method(lambda o: functools.partial(first_of, {o.apply: 1})),
+    "object array": lambda: method(lambda o: functools.partial(first_of, np.array([o.apply]))),
+    "added later": added_later,
+    "read-only view": lambda: viewed(types.MappingProxyType, lambda view: view["scale"]),
+    "view of values": lambda: viewed(dict.values, sum),
+    "global key": global_key,
+    "counter": lambda: item(collections.Counter(), "scale", lambda table: table["scale"]),
+    "buffer": lambda: item(array.array("d", [0]), 0, sum),
+    "labels": labels,
+    "mask": mask,
     "another model": other_weights,
 }
 
@@ -201,6 +293,21 @@ def test_the_next_call_sees_a_change(source):
             np.testing.assert_allclose(model(X), X * value, rtol=1e-6)
             np.testing.assert_allclose(settled(model), X * value, rtol=1e-6)
             np.testing.assert_allclose(model(X[:1]), X[:1] * value, rtol=1e-6)
+
+
+def test_a_module_that_the_trace_is_the_first_to_import(tmp_path, monkeypatch):
+    def function(x):
+        from late_settings import scale
+
+        return (lambda: x * scale)()
+
+    (tmp_path / "late_settings.py").write_text("scale = 1")
+    monkeypatch.syspath_prepend(tmp_path)
+    model = mapped(function)
+    with mock.patch.dict(sys.modules):
+        settled(model)
+        sys.modules["late_settings"].scale = 5
+        np.testing.assert_array_equal(model(X), 5 * X)
 
 
 def test_predict_mixes_no_old_and_new_programs():
@@ -389,6 +496,97 @@ def test_what_was_not_read_traces_nothing_again():
     assert len(traces) == 4  # the step's again, once the model's second trace has filled the memo
 
 
+def test_what_forward_assigns_does_not_trace_for_ever():
+    traces, features = [], {}
+
+    class Keeping(nn.Layer):
+        def forward(self, x):
+            traces.append(x.shape)
+            self.size = len(x)
+            features["scaled"] = x * self.get_parameter("gain", 3)
+            return features["scaled"].reshape(self.size, 3)
+
+    model = Keeping()
+    trainer = lm.Trainer(model, loss=lm.losses.mse, optimizer=lm.optim.SGD(0.1))
+    for _ in range(10):
+        trainer.step(X, X), model(X), model(X[:1])
+    assert len(traces) <= 6
+    np.testing.assert_allclose(model(X), X * model.state_dict()["gain"])
+
+
+def test_data_that_is_near_but_not_read_is_not_compared():
+    data, words = np.ones((100, 3), np.float32), dict.fromkeys(map(str, range(100)), 1)
+    options = argparse.Namespace(scale=1, data=data)
+    loader = torch.utils.data.DataLoader(list(data), batch_size=100)
+
+    class Words(nn.Layer):
+        def __init__(self):
+            self.vectors, self.words, self.options = data, words, options
+
+        def forward(self, x):
+            table = self.get_parameter("table", self.vectors.shape, initializer=self.vectors)
+            other = self.get_parameter("other", data.shape, initializer=data * 1, trainable=False)
+            x = x * table[0] * other[0] * len(self.words) / len(self.vectors) / len(loader)
+            return Options.apply(self.options, x * self.words.get("1") * getattr(self, "gain", 1))
+
+    model = Words()
+    np.testing.assert_allclose(model(X), X)
+    data[:], words["2"], loader.dataset[0] = 2, 2, None
+    with mock.patch.object(lm.nn.tracing, "trace", side_effect=AssertionError("traced")):
+        np.testing.assert_allclose(model(X), X)
+    model.gain = 2
+    np.testing.assert_allclose(model(X), 2 * X)
+
+
+class Refusing:
+    __slots__ = ()
+
+    def __getattr__(self, name):
+        raise KeyError(name)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        Refusing,
+        lambda: enum.Enum("Kind", "A B"),
+        lambda: weakref.proxy(Options()),
+        lambda: torch.ones(2, device="meta"),
+        lambda: torch.ones(2).to_sparse(),
+        lambda: torch.ones(2, dtype=torch.bfloat16),
+        lambda: {"a": 1}.items(),
+        pd.DataFrame,
+    ],
+)
+def test_unusual_objects_neither_fail_nor_trace_again(make):
+    value, traces = make(), []
+
+    def function(x):
+        traces.append(x.shape)
+        return x if x.ndim else (value.a, value["a"], len(value), vars(value))
+
+    np.testing.assert_array_equal(settled(mapped(function)), X)
+    assert len(traces) == 1
+
+
+def test_a_lifted_number_gives_the_bits_of_a_constant():
+    """A resumed run has as a constant what the first run had come to read from memory."""
+    x, options, found = GENERATOR.normal(size=(16, 5)), Options(), []
+    for earlier in ([], [1.1, 1.2]):
+        model = nn.Linear(5, weight_init=0.1, bias_init=0).build(x)
+        start = model.state_dict()
+        trainer = lm.Trainer(
+            model,
+            loss=lambda out, y: (abs(out / options.scale - y) ** options.scale).mean(),
+            optimizer=lm.optim.SGD(0.1),
+        )
+        for options.scale in [*earlier, 1.7]:
+            model.load_state_dict(start)
+            trainer.step(x, x)
+        found.append(model.state_dict()["weight"])
+    np.testing.assert_array_equal(*found)
+
+
 def test_a_users_layer_keeps_the_native_shortcut():
     model = Stack()
     settled(model)
@@ -436,6 +634,8 @@ GENERATOR = np.random.default_rng(0)
         lambda x: x + np.random.default_rng().normal(),
         lambda x: x if random.random() < 0.7 else -x,
         lambda x: x[:, random.randrange(3)],
+        lambda x: x + datetime.datetime.now().microsecond,
+        lambda x: x + torch.rand(1).item(),
         lambda x: x + time.perf_counter_ns() % 1_000_003,
     ],
 )

@@ -7,6 +7,7 @@ import types
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import scipy.sparse
 from PIL import Image
@@ -260,3 +261,33 @@ def test_frames_of_mixed_types():
     assert nn.Identity()(frame[["a", "b", "d"]]).tolist() == [[1, 1, 3], [2, 0, 2**40]]
     with pytest.raises(NonFiniteError, match="'a' has no value in row '1'"):
         nn.Identity()(frame.assign(a=pd.array([1, None], "Int64")))
+
+
+def trained_on(x, first=None):
+    model = (first or nn.Identity()) >> nn.Linear(1)
+    trainer = lm.Trainer(model, loss=lambda out, y: out.mean(), optimizer=lm.optim.SGD(0.1))
+    trainer.step(x, AGES)
+    return model
+
+
+def test_an_arrow_table_and_a_copied_state_dict_keep_their_names():
+    model, swapped = trained_on(PEOPLE), PEOPLE[["income", "age"]]
+    twin = (nn.Identity() >> nn.Linear(1)).load_state_dict(model.state_dict().copy())
+    np.testing.assert_allclose(model(pa.table(swapped)), model(PEOPLE.to_numpy()))
+    np.testing.assert_allclose(twin(swapped), model(PEOPLE.to_numpy()))
+
+
+@pytest.mark.parametrize("columns", [["age", "income"], [2019, 2020]])
+def test_a_row_inside_a_dict(columns):
+    frame = PEOPLE.set_axis(columns, axis=1)
+    model = trained_on({"person": frame}, nn.Identity().map(lambda x: x["person"]))
+    found = model({"person": frame.iloc[0].iloc[::-1]})
+    np.testing.assert_allclose(found, model({"person": frame.to_numpy()})[0], rtol=1e-6)
+
+
+def test_columns_in_another_order_cannot_pass_through_arithmetic():
+    model = trained_on(PEOPLE)
+    wrapped = nn.Identity().map(lambda x: x * 2) >> model
+    np.testing.assert_allclose(wrapped(PEOPLE), model(PEOPLE * 2), rtol=1e-6)
+    with pytest.raises(ArgumentError, match="another order"):
+        wrapped(PEOPLE[["income", "age"]])

@@ -98,7 +98,10 @@ def _is_read_only(array: Any) -> bool:
 
 
 def _as_array(value: Any) -> np.ndarray:
-    return np.asarray(value.detach().double() if hasattr(value, "detach") else value)
+    if hasattr(type(value), "detach"):  # PyTorch's, of which NumPy lacks some types and layouts
+        value = value.detach().to_dense()
+        value = () if value.is_meta else (value.float() if value.itemsize < 4 else value).cpu()
+    return np.asarray(value)
 
 
 def _checksum(value: Any) -> tuple[tuple[int, ...], int]:

@@ -1,6 +1,6 @@
 """Taking a caller's data apart into arrays, without losing the names that came with it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,22 +53,19 @@ def flatten(data: Activity) -> tuple[list[Any], Structure]:
             break
         opened = [dict(leaf) if isinstance(leaf, Mapping) else leaf for leaf in leaves]
         leaves, structure = tables.flatten(structure.fill(opened), is_number_list)
-    if any(map(frames.is_frame, leaves)):
-        frames.require_same_order(leaves, "index")
-        structure = _with_columns(structure, iter(leaves))
-    return leaves, structure
+    frames.require_same_order(leaves, "index")
+    columns = [frames.columns(leaf) for leaf in leaves]
+    return leaves, _with_columns(structure, iter(columns)) if any(columns) else structure
 
 
-def _with_columns(structure: Structure, leaves: Any) -> Structure:
+def _with_columns(structure: Structure, columns: Iterator[tuple[str, ...] | None]) -> Structure:
     if structure.kind is None:
-        leaf = next(leaves)
-        if frames.is_frame(leaf) and leaf.ndim == 2:
-            return Structure(dict, (Columns(frames.labels(leaf.columns)),), (structure,))
-        return structure
+        names = next(columns)
+        return Structure(dict, (Columns(names),), (structure,)) if names else structure
     if is_labelled(structure):
-        next(leaves)
+        next(columns)
         return structure
-    children = tuple([_with_columns(child, leaves) for child in structure.children])
+    children = tuple([_with_columns(child, columns) for child in structure.children])
     return structure._replace(children=children)
 
 

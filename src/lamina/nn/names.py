@@ -98,7 +98,22 @@ class Pairing:
                     leaves[place] = self._with_columns_sorted(record, tensor, names)
                 case Classes() as classes if prefix:
                     leaves[place] = self._renumbered(record, tensor, classes)
+                case None if not prefix:
+                    self._require_known_order(record, place, tensor)
         return structure.fill(leaves)
+
+    def _require_known_order(self, record: Record, place: int, x: Any) -> None:
+        """Arithmetic drops the names, so columns that went through some cannot be put in order."""
+        given = [each.names for each in self._labels.values() if isinstance(each, Columns)]
+        known = [names.labels for names in record.names if names[:2] == (COLUMNS, place)]
+        for labels in known if set(known).isdisjoint(given) else ():
+            is_as_wide = np.shape(x)[-1:] == (len(labels),)
+            if is_as_wide and any(set(each) == set(labels) for each in given):
+                raise ArgumentError(
+                    f"this layer was made for the columns {_listed(labels)}, but the model got "
+                    "them in another order, and changed them on their way here; pass them in "
+                    "that order, or pass an array, which counts by position"
+                )
 
     def _with_keys_sorted(self, record: Record, x: Activity, role: str, strict: bool) -> Activity:
         if not tables.is_table(x):
@@ -182,14 +197,28 @@ def _dict_keys(structure: Structure) -> Iterator[tuple[Any, ...]]:
         yield from _dict_keys(child)
 
 
-def with_row_labels(root: Layer, x: Any) -> Activity:
-    """A series that is one row of a frame which `root` knows, with its index as the columns."""
-    labels = frames.labels(x.index) if x.index.dtype.kind == "O" else ()
-    for _, layer in walk(root) if labels else ():
-        for names in record_of(layer).names:
-            if names.role == COLUMNS and not set(names.labels).isdisjoint(labels):
-                return {Columns(labels): x}
-    return x
+def with_row_labels(root: Layer, x: Activity) -> Activity:
+    """`x`, with the index as columns for each series that is a row of a frame `root` knows."""
+
+    def is_row(leaf: Any) -> bool:
+        if not frames.is_frame(leaf) or leaf.ndim != 1:
+            return False
+        known = [
+            n.labels for _, each in walk(root) for n in record_of(each).names if n.role == COLUMNS
+        ]
+        if leaf.index.dtype.kind == "O":
+            return bool(known) and not set().union(*known).isdisjoint(frames.labels(leaf.index))
+        # Numbers may as well be those of samples, so they have to fit exactly.
+        return any(
+            len(labels) == len(leaf) and set(labels) == set(frames.labels(leaf.index))
+            for labels in known
+        )
+
+    leaves, structure = tables.flatten(x, inputs.is_number_list)
+    if not any(rows := [is_row(leaf) for leaf in leaves]):
+        return x
+    pairs = zip(leaves, rows, strict=True)
+    return structure.fill([{Columns(frames.labels(x.index)): x} if row else x for x, row in pairs])
 
 
 def listed(entries: Sequence[Any]) -> tuple[Names, ...]:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from lamina import backends, frames
+from lamina import backends
 from lamina.backends import Executable
 from lamina.errors import located
 from lamina.ir import changing, context, dtypes, parameter, turns
@@ -58,6 +59,8 @@ class Programs:
         self._bodies: dict[Hashable, bodies.Body] = {}
         self._latest: tuple[object, int] | None = None
         self._workspace = backends.Workspace()
+        self._peers: weakref.WeakSet[Programs] = weakref.WeakSet()
+        """In a model's own cache: all caches that have traced the model, such as a trainer's."""
         self.validity: Validity | None = None
         """What all of the programs rest on."""
         self.shortcut: Callable[..., Activity] = backends.declined
@@ -83,7 +86,7 @@ class Programs:
 
         `tokens` are all but `x` that this call depends on.
         """
-        if frames.is_frame(x) and x.ndim == 1:
+        if type(x) is not np.ndarray:
             x = names.with_row_labels(root, x)
         validity = self.validity
         program, arrays = self.find(root, purpose, record, x, backend)
@@ -153,6 +156,12 @@ class Programs:
             self.clear()
             validity = Validity(roots)
         earlier = self._earlier.get(self._with_values(key, structure, arrays))
+        # A `forward` that assigns something at each trace would make two caches outdate each other
+        # for ever. So what a repeated trace changes counts for none of them.
+        peers = root._programs._peers
+        peers.add(self)
+        valid = [(peer, peer.validity) for peer in peers if earlier and peer is not self]
+        spared = [(peer, before) for peer, before in valid if before and before.holds()]
         is_native = backend == "cpu" and not backends.debugging.get()
         constants = changing.Constants(self._changing, earlier and earlier.constants)
         with context.setting(tracing.findings, found), context.setting(bodies.traced, self._bodies):
@@ -172,11 +181,14 @@ class Programs:
             self._decisive[structure] = tuple({*self._decisive.get(structure, ()), *places})
         if found.has_renamed:
             self.clear()
+            spared = []
         key = self._with_values(key, structure, arrays)
         program = Program(executable, graph.output_structure, not found.decisive)
         _keep(self._earlier, key, _Earlier(constants, signature, earlier and executable))
         _keep(self._programs, key, program)
         self.validity = validity.after_tracing(roots, found.evaluated)
+        for peer, before in spared:
+            peer.validity = before.after_tracing([root, *peer._functions()], ())
         return program
 
 

@@ -6,6 +6,7 @@ import itertools
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from types import FunctionType
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, cast
 
 import numpy as np
@@ -92,7 +93,19 @@ def record_of(layer: Layer) -> Record:
 
 
 def is_layer(value: object) -> bool:
-    return isinstance(getattr(value, "__dict__", {}).get("_record"), Record)
+    return isinstance(own_attributes(value).get("_record"), Record)
+
+
+def own_attributes(value: Any) -> dict[str, Any]:
+    """`vars(value)` or nothing, found without running any of the object's Python."""
+    lookup: Any = type(value).__getattribute__  # that of a `threading.local` is its own
+    try:
+        found = (object.__getattribute__ if type(lookup) is FunctionType else lookup)(
+            value, "__dict__"
+        )
+    except AttributeError:
+        return {}
+    return found if isinstance(found, dict) else {}
 
 
 def require_layer(value: Any) -> Layer:

@@ -24,6 +24,9 @@ class NamedState(dict[str, np.ndarray]):
     names: dict[str, tuple[Names, ...]]
     """By each layer's path."""
 
+    def copy(self) -> NamedState:
+        return with_names(self, self.names)
+
 
 def with_names(values: Mapping[str, Any], names: dict[str, tuple[Names, ...]]) -> NamedState:
     named = NamedState(values)
