@@ -214,3 +214,10 @@ def test_batches_are_told_from_slightly_other_ones(tmp_path):
     epochs = run(Y)
     assert run(Y) == epochs  # in another order, they are the same data
     assert run(Y * 1.01) >= epochs + 2
+
+
+def test_another_number_of_samples_is_refused_within_an_epoch(tmp_path):
+    trainer_of(Own(), tmp_path, checkpoint_every=1).fit(X, Y, batch_size=8)
+    keep_only(tmp_path, 2)
+    with pytest.raises(lm.LaminaError, match="samples=32, but now it is 30"):
+        trainer_of(Own(), tmp_path).fit(X[2:], Y[2:], batch_size=8, resume=True)

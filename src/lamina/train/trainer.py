@@ -8,6 +8,7 @@ from typing import Any
 
 from lamina.errors import ArgumentError, StateError
 from lamina.ir.options import whole
+from lamina.nn.batches import Samples
 from lamina.nn.layer import Layer, require_layer
 from lamina.tables import Activity
 from lamina.train import data, files, fitting, snapshots, stopping
@@ -214,6 +215,7 @@ class Trainer:
         goal = _goal(minimize, maximize, names, validated=validation is not None)
         patience = None if patience is None else whole(patience, "patience", 0)
         checkpoints = _checkpoints(self._options)
+        samples = _samples(x, y)
         is_compared = checkpoints and patience is not None and goal.name in names
         with self._run(checkpoints, resume) as position:  # last: a bad option must change nothing
             return fitting.Fitting(
@@ -227,6 +229,7 @@ class Trainer:
                     "shuffle": batching.shuffle,
                     "accumulate": accumulate,
                     "metrics": names[1:],
+                    "samples": samples,
                 },
                 goal=goal,
                 patience=patience,
@@ -236,7 +239,7 @@ class Trainer:
                 log_dir=self._options["log_dir"],
                 position=position,
                 fingerprint=stopping.fingerprint(x, y) if is_compared else None,
-                is_stream=y is None and not isinstance(x, ImageFolder),
+                is_stream=samples is None,
                 shuffler=Shuffler(x),
             ).run()
 
@@ -281,6 +284,13 @@ class Trainer:
 def _checkpoints(options: Mapping[str, Any]) -> Checkpoints | None:
     folder, every = options["checkpoint_dir"], options["checkpoint_every"]
     return None if folder is None else Checkpoints(folder, every, options["keep_checkpoints"])
+
+
+def _samples(x: Any, y: Activity) -> int | None:
+    """How many there are, unless the user's code makes the batches."""
+    if y is not None:
+        return len(Samples(y, "y"))
+    return len(x) if isinstance(x, ImageFolder) else None
 
 
 def _takes_two(function: Any) -> bool:
