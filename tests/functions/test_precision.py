@@ -306,3 +306,22 @@ def test_a_shuffled_step_converts_only_its_own_rows(monkeypatch):
     assert {y for node in graph.nodes for y in node.outputs if y.shape[:1] == (96,)} == {
         *graph.inputs[:2]
     }
+
+
+@pytest.mark.parametrize("times", TIMES.values(), ids=TIMES)
+def test_measures_keep_the_digits_of_their_data(times):
+    metrics = {
+        "all": lambda _, y: lm.metrics.Statistic(y, np.asarray, joined=True),
+        "sums": lambda _, y: lm.metrics.Statistic(y.sum(0), np.asarray),
+    }
+    options = {"loss": lm.losses.l1, "optimizer": lm.optim.SGD(1), "metrics": metrics}
+    results = lm.Trainer(nn.Identity(), **options).evaluate(times + 1, times, batch_size=2)
+    np.testing.assert_equal(results, {"loss": 1, "all": times, "sums": times.sum(0)})
+    assert lm.losses.l1(times + 1, times) == 1
+
+
+@pytest.mark.parametrize("product", [np.matmul, np.dot, lambda a, b: np.einsum("ij,jk", a, b)])
+def test_a_product_of_what_was_cast_to_float64_stays_so(product):
+    times, differences = TIMES["float64"], np.diff(np.eye(19))
+    found = mapped(lambda t: product(t.astype(float), differences))(times)
+    np.testing.assert_array_equal(found, np.diff(times), strict=True)

@@ -27,7 +27,7 @@ def test_large_integers_keep_their_digits_as_doubles():
     assert_equal(model, x)
 
 
-def test_doubles_are_narrowed_only_at_a_product():
+def test_doubles_are_subtracted_unrounded():
     text = """(double[2, 4] x) => (double[2, 4] since, double[2, 3] y) {
         since = Sub(x, start) y = MatMul(since, weight) }"""
     model = parsed(text, start=TIMES[0] + 0.125, weight=abs(normal(4, 3)).astype(np.float64))
@@ -110,3 +110,9 @@ def test_a_cast_like_a_half_rounds():
     }"""
     y, z = lm.load_onnx(parsed(text, stored=np.float16([1])))(np.float32([2049, 70000]))
     assert y.tolist() == [2048, np.inf] and z.tolist() == [2049, 70000]
+
+
+@pytest.mark.parametrize("operator", ["MatMul", "Gemm", 'Einsum<equation = "ij,jk->ik">'])
+def test_a_product_of_doubles_keeps_their_digits(operator):
+    text = f"(double[2, 4] x) => (double[2, 3] y) {{ y = {operator}(x, differences) }}"
+    assert_equal(parsed(text, differences=np.diff(np.eye(4))), TIMES)

@@ -188,11 +188,13 @@ class _Widening:
             narrow, twin = Cast(FLOAT)(given), Cast(DOUBLE)(given)
             self.inputs[narrow] = given
             return _Operand(narrow, Kind.EXACT, twin)
-        if isinstance(operator, Constant) and x.dtype == FLOAT:
-            is_data = self.constants_are_data and x.ndim and _loses_digits(operator.evaluate())
+        if not isinstance(operator, Constant):
+            return _Operand(x, Kind.CONSTANT if isinstance(operator, Iota) else Kind.STORED)
+        is_data = self.constants_are_data and x.ndim and _loses_digits(operator.evaluate())
+        if x.dtype == FLOAT:
             twin = Constant(operator.data, x.shape, DOUBLE)()
             return _Operand(x, Kind.EXACT if is_data else Kind.CONSTANT, twin)
-        return _Operand(x, Kind.CONSTANT if isinstance(operator, Constant | Iota) else Kind.STORED)
+        return _Operand(x, Kind.STORED if is_data else Kind.CONSTANT)
 
 
 def _loses_digits(values: np.ndarray) -> bool:

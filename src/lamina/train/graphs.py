@@ -6,14 +6,15 @@ from typing import NamedTuple
 
 from lamina import tables
 from lamina.errors import ShapeError, located
-from lamina.ir import context, passes
+from lamina.ir import context, dtypes, passes
 from lamina.ir.context import Mode, Origin, Phase
 from lamina.ir.graph import Graph
 from lamina.ir.parameter import Parameter
+from lamina.ir.precision import is_float64_data
 from lamina.ir.primitives.effects import Assign
-from lamina.ir.primitives.elementwise import as_float
+from lamina.ir.primitives.elementwise import as_float, cast
 from lamina.ir.primitives.indexing import Gather
-from lamina.ir.primitives.leaves import Input, constant
+from lamina.ir.primitives.leaves import Input, as_tensor, constant
 from lamina.ir.tensor import Tensor
 from lamina.nn import state, tracing
 from lamina.nn.gradients import Learned, differentiate
@@ -43,7 +44,7 @@ class Measures:
             if isinstance(found, Measured):
                 found = Statistic(flat(found.total, found.weight), ratio)
             self.readers[name] = Reader(found.finish, found.joined)
-            readings.append((as_float if found.joined else summable)(found.values))
+            readings.append(_unrounded(as_tensor(found.values), found.joined))
         return readings
 
 
@@ -63,6 +64,13 @@ class Backward(NamedTuple):
 
     def readings(self) -> list[Tensor]:
         return [flat(self.loss * self.weight, self.weight, self.samples), *self.graph.result]
+
+
+def _unrounded(values: Tensor, joined: bool) -> Tensor:
+    """A statistic's values in a type that holds all their digits."""
+    if is_float64_data(values) or (joined and values.dtype.kind in "iu"):
+        return cast(values, dtypes.DOUBLE)
+    return as_float(values) if joined else summable(values)
 
 
 def evaluation(model: Layer, measures: Measures, x: Activity, y: Activity) -> Graph:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from lamina.errors import ShapeError
+from lamina.ir import dtypes
 from lamina.ir.functions.calls import traces
 from lamina.ir.functions.reductions import total
 from lamina.ir.functions.shapes import (
@@ -20,21 +21,29 @@ from lamina.ir.functions.shapes import (
 )
 from lamina.ir.options import whole
 from lamina.ir.primitives.elementwise import cast, promote
+from lamina.ir.primitives.leaves import Constant, as_tensor
 from lamina.ir.primitives.matmul import MatMul
 from lamina.ir.tensor import Tensor
 
 
 @traces(np.matmul)
 def matmul(a: Any, b: Any) -> Tensor:
+    has_float32 = _is_float32(a) or _is_float32(b)
     a, b = promote([a, b])
     if not (a.ndim and b.ndim and a.shape[-1] == b.shape[-min(b.ndim, 2)]):
         raise ShapeError(f"shapes {a.shape} and {b.shape} cannot be multiplied as matrices")
     left, right = at_least(2, a), expand_dims(b, 1) if b.ndim == 1 else b
-    if a.dtype.kind == "f":
+    if has_float32 or a.dtype == dtypes.FLOAT:
         result = MatMul()(left, right)
-    else:  # the primitive works in floats, which would round large integers
+    else:  # the primitive works in float32, which would round float64 and large integers
         result = cast(total(expand_dims(left, -1) * expand_dims(right, -3), -2), a.dtype)
     return squeeze(result, [-2] * (a.ndim == 1) + [-1] * (b.ndim == 1))
+
+
+def _is_float32(operand: Any) -> bool:
+    """A constant is not, since it is held unrounded."""
+    x = as_tensor(operand)
+    return x.dtype == dtypes.FLOAT and not isinstance(x.node.operator, Constant)
 
 
 def grouped(x: Tensor, *groups: Sequence[int]) -> Tensor:

@@ -5,6 +5,7 @@ from typing import Any
 from lamina.errors import ShapeError
 from lamina.interop.onnx.patterns import without_scale
 from lamina.interop.onnx.rules import rule
+from lamina.ir import dtypes
 from lamina.ir.composites.basic import Linear
 from lamina.ir.functions.einsum import einsum
 from lamina.ir.primitives.movement import broadcast
@@ -43,7 +44,7 @@ def gemm(
     a, weight = a.mT if transA and a.ndim > 1 else a, b if transB else b.T
     c = c if beta else None
     is_plain = alpha == 1 and (c is None or (beta == 1 and c.shape == weight.shape[:1]))
-    if is_plain and a.dtype.kind == "f":
+    if is_plain and a.dtype == dtypes.FLOAT:
         return Linear()(a, weight, c)
     y = _scaled(a @ weight.T, alpha)
     return y if c is None else broadcast(y + _scaled(c, beta), y.shape)
