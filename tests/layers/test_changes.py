@@ -508,9 +508,10 @@ def test_what_forward_assigns_does_not_trace_for_ever():
 
     model = Keeping()
     trainer = lm.Trainer(model, loss=lm.losses.mse, optimizer=lm.optim.SGD(0.1))
+    wrapped = model >> nn.Softmax()
     for _ in range(10):
-        trainer.step(X, X), model(X), model(X[:1])
-    assert len(traces) <= 6
+        trainer.step(X, X), model(X), model(X[:1]), wrapped(X)
+    assert len(traces) <= 8
     np.testing.assert_allclose(model(X), X * model.state_dict()["gain"])
 
 

@@ -59,8 +59,8 @@ class Programs:
         self._bodies: dict[Hashable, bodies.Body] = {}
         self._latest: tuple[object, int] | None = None
         self._workspace = backends.Workspace()
-        self._peers: weakref.WeakSet[Programs] = weakref.WeakSet()
-        """In a model's own cache: all caches that have traced the model, such as a trainer's."""
+        self._users: weakref.WeakKeyDictionary[Programs, weakref.ref[Layer]] | None = None
+        """In a layer's own cache: all caches that have traced the layer, each with its model."""
         self.validity: Validity | None = None
         """What all of the programs rest on."""
         self.shortcut: Callable[..., Activity] = backends.declined
@@ -158,10 +158,12 @@ class Programs:
         earlier = self._earlier.get(self._with_values(key, structure, arrays))
         # A `forward` that assigns something at each trace would make two caches outdate each other
         # for ever. So what a repeated trace changes counts for none of them.
-        peers = root._programs._peers
-        peers.add(self)
-        valid = [(peer, peer.validity) for peer in peers if earlier and peer is not self]
-        spared = [(peer, before) for peer, before in valid if before and before.holds()]
+        peers = self._meet_peers(root)
+        spared = [
+            (peer, model, before)
+            for peer, model in (peers.items() if earlier else ())
+            if (before := peer.validity) and before.holds()
+        ]
         is_native = backend == "cpu" and not backends.debugging.get()
         constants = changing.Constants(self._changing, earlier and earlier.constants)
         with context.setting(tracing.findings, found), context.setting(bodies.traced, self._bodies):
@@ -187,9 +189,21 @@ class Programs:
         _keep(self._earlier, key, _Earlier(constants, signature, earlier and executable))
         _keep(self._programs, key, program)
         self.validity = validity.after_tracing(roots, found.evaluated)
-        for peer, before in spared:
-            peer.validity = before.after_tracing([root, *peer._functions()], ())
+        for peer, model, before in spared:
+            if peer.validity is before:
+                peer.validity = before.after_tracing([model, *peer._functions()], ())
         return program
+
+    def _meet_peers(self, root: Layer) -> dict[Programs, Layer]:
+        """The other caches that have traced a layer of `root`, each with its model."""
+        peers: dict[Programs, weakref.ref[Layer]] = {}
+        for _, layer in walk(root):
+            own = layer._programs
+            own._users = own._users or weakref.WeakKeyDictionary()
+            own._users[self] = weakref.ref(root)
+            peers.update(own._users)
+        models = {peer: reference() for peer, reference in peers.items() if peer is not self}
+        return {peer: model for peer, model in models.items() if model is not None}
 
 
 def _keep(cache: dict[Hashable, Any], key: Hashable, value: Any) -> None:
