@@ -6,11 +6,11 @@ import lamina as lm
 from benchmarks.race import median_seconds
 from benchmarks.workloads import Workload
 from lamina.backends.cpu import target
-from lamina.backends.cpu.buffers import FIRST_ARRAY, Strided
-from lamina.backends.cpu.calls import Builder
-from lamina.backends.cpu.control import Variable, loop
-from lamina.backends.cpu.language import fma
-from lamina.backends.cpu.plan import Plan, Workspace
+from lamina.backends.cpu.builder.buffers import FIRST_ARRAY, Strided
+from lamina.backends.cpu.builder.calls import Builder
+from lamina.backends.cpu.codegen.control import Variable, loop
+from lamina.backends.cpu.codegen.language import fma
+from lamina.backends.cpu.execute.plan import Plan, Workspace
 
 CHAINS, STEPS, ITEMS = 12, 200_000, 256
 

@@ -15,7 +15,7 @@ from benchmarks.options import choosing
 from benchmarks.report import line, table
 from benchmarks.workloads import WORKLOADS
 from lamina import nn
-from lamina.backends.cpu import jit
+from lamina.backends.cpu.codegen import jit
 
 
 class OwnLSTMCell(nn.Cell):

@@ -9,7 +9,7 @@ from importlib import metadata
 import numpy as np
 import onnx
 import pytest
-from onnx_import.models import normal, parsed
+from interop.onnx.models import normal, parsed
 
 import lamina as lm
 from lamina.cli import main, peers

@@ -2,7 +2,7 @@
 
 from lamina import ir, nn, ops, utils
 from lamina.backends import debug
-from lamina.backends.cpu.threads import get_num_threads, set_num_threads
+from lamina.backends.cpu.execute.threads import get_num_threads, set_num_threads
 from lamina.errors import LaminaError
 from lamina.interop.onnx.export import export_onnx
 from lamina.interop.onnx.loading import load_onnx
@@ -20,11 +20,12 @@ from lamina.sequences import (
     sequence_mask,
     sequence_reverse,
 )
-from lamina.train import losses, metrics, optim, schedules
-from lamina.train.history import History
-from lamina.train.images import ImageFolder
+from lamina.train.checkpoints.weights import load_weights, save_weights
+from lamina.train.data.images import ImageFolder
+from lamina.train.fit.history import History
+from lamina.train.objectives import losses, metrics
+from lamina.train.optimization import optim, schedules
 from lamina.train.trainer import Trainer
-from lamina.train.weights import load_weights, save_weights
 
 __all__ = [
     "L1L2",

@@ -10,7 +10,7 @@ import numpy as np
 
 from lamina import backends
 from lamina.backends import cpu
-from lamina.backends.cpu.plan import Plan
+from lamina.backends.cpu.execute.plan import Plan
 from lamina.ir import dtypes
 from lamina.ir.context import Mode, Origin, Phase
 from lamina.ir.graph import Graph

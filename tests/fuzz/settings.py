@@ -7,20 +7,13 @@ from unittest import mock
 
 import lamina as lm
 from lamina import backends
-from lamina.backends.cpu import (
-    banding,
-    calls,
-    compiler,
-    fusion,
-    layout,
-    plan,
-    slicing,
-    target,
-    threads,
-)
-from lamina.backends.cpu.kernels import pairs
-from lamina.backends.cpu.kernels.sparse import convolution as sparse
-from lamina.backends.cpu.kernels.winograd import choice
+from lamina.backends.cpu import compiler, target
+from lamina.backends.cpu.builder import calls
+from lamina.backends.cpu.execute import plan, threads
+from lamina.backends.cpu.kernels.conv.winograd import choice
+from lamina.backends.cpu.kernels.gemm import pairs
+from lamina.backends.cpu.kernels.gemm.sparse import convolution as sparse
+from lamina.backends.cpu.passes import banding, fusion, layout, slicing
 from lamina.backends.cpu.selection import products
 from lamina.ir import passes
 

@@ -7,11 +7,11 @@ import pytest
 
 import lamina as lm
 from lamina import backends
-from lamina.backends.cpu.kernels import functions
+from lamina.backends.cpu.kernels.elementwise import functions
 from lamina.ir.graph import Primitive
 from lamina.ir.primitives.elementwise import FUNCTIONS, Elementwise
 from lamina.ir.recurrence.loops import Loop
-from lamina.train.learner import Purpose
+from lamina.train.step.learner import Purpose
 
 from . import runner, settings
 from .trial import Trial

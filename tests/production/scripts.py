@@ -15,7 +15,7 @@ import os, sys, threading, time
 import numpy as np
 import lamina as lm
 from lamina import machine, nn
-from lamina.backends.cpu import jit
+from lamina.backends.cpu.codegen import jit
 
 real_cores, machine.available_cores = machine.available_cores, lambda: 8  # so that threads start
 lm.seed(0)

@@ -11,7 +11,8 @@ import pytest
 
 import lamina as lm
 from lamina import nn
-from lamina.backends.cpu import cache, jit, target
+from lamina.backends.cpu import target
+from lamina.backends.cpu.codegen import cache, jit
 
 from .scripts import finish, posix, run, start
 

@@ -10,7 +10,7 @@ import pytest
 
 import lamina as lm
 from lamina import nn
-from lamina.backends.cpu import jit
+from lamina.backends.cpu.codegen import jit
 from lamina.ir import parameter
 from lamina.nn.record import held_parameters
 

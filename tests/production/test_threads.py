@@ -11,7 +11,7 @@ from fuzz import settings
 
 import lamina as lm
 from lamina import nn
-from lamina.backends.cpu import jit
+from lamina.backends.cpu.codegen import jit
 
 from .scripts import linux, run
 

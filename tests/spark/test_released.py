@@ -15,7 +15,7 @@ import pytest
 import lamina as lm
 from lamina.spark.descriptions import Rebuilder, describe, weights_of
 from lamina.spark.persistence import OBJECTS, WEIGHTS_NAME
-from lamina.train import files
+from lamina.train.storage import files
 
 SAVED = sorted((Path(__file__).parent / "fixtures" / "0.1.0").iterdir())
 RECORDING_PYTHON = (3, 11)

@@ -23,7 +23,7 @@ from pyspark.ml.linalg import Vectors
 import lamina as lm
 from lamina import nn
 from lamina.spark import Estimator, Model
-from lamina.train import checkpoints
+from lamina.train.checkpoints.folder import reserved
 
 from .sessions import assert_same_weights, frame_of, outputs, session
 
@@ -381,7 +381,7 @@ def test_a_checkpoint_is_for_one_run_and_one_order_of_features(spark, tmp_path):
     table = frame_of(spark, a=X[:, :1], b=X[:, 1:2], label=Y)
     estimator = regressor(nn.Join(-1) >> nn.Linear(1), checkpointDir=tmp_path, resume=True)
     frame = table.selectExpr("struct(a, b) features", "label")
-    with checkpoints.reserved(tmp_path), pytest.raises(lm.LaminaError, match="in use by another"):
+    with reserved(tmp_path), pytest.raises(lm.LaminaError, match="in use by another"):
         estimator.fit(frame)
     estimator.fit(frame)
     with pytest.raises(lm.LaminaError, match="checkpoint is of the features"):

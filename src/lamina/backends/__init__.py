@@ -11,9 +11,9 @@ import numpy as np
 from lamina import memory, randomness, tables
 from lamina.backends import cpu
 from lamina.backends.cpu import Workspace as Workspace
-from lamina.backends.cpu.plan import Plan
-from lamina.backends.cpu.shortcut import Shortcut, Test, shortcut_for
-from lamina.backends.cpu.shortcut import declined as declined
+from lamina.backends.cpu.execute.plan import Plan
+from lamina.backends.cpu.execute.shortcut import Shortcut, Test, shortcut_for
+from lamina.backends.cpu.execute.shortcut import declined as declined
 from lamina.backends.numpy import NumpyInterpreter
 from lamina.errors import ArgumentError
 from lamina.ir import context, dtypes, passes

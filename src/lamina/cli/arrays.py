@@ -11,7 +11,7 @@ import numpy as np
 from lamina.errors import ArgumentError, FormatError
 from lamina.interop.onnx.limits import affordable
 from lamina.interop.onnx.program import Port
-from lamina.train.files import attempting, quoted
+from lamina.train.storage.files import attempting, quoted
 
 Arrays = dict[str, np.ndarray]
 

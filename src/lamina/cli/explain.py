@@ -11,7 +11,7 @@ from lamina.cli import text
 from lamina.cli.arrays import Arrays
 from lamina.cli.text import Report
 from lamina.reports import Kernel
-from lamina.train.files import attempting
+from lamina.train.storage.files import attempting
 
 
 def measure(model: nn.Layer, inputs: Arrays, timeline: Path | None) -> Report:

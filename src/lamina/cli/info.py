@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 import llvmlite.binding as llvm
 
 import lamina as lm
-from lamina.backends.cpu import cache, target
+from lamina.backends.cpu import target
+from lamina.backends.cpu.codegen import cache
 from lamina.cli import text
 from lamina.cli.text import Report
 

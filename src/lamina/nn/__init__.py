@@ -1,6 +1,7 @@
 """Layers."""
 
-from lamina.nn.activations import (
+from lamina.nn.layer import Compose, Concatenate, Layer, Map
+from lamina.nn.layers.activations import (
     ELU,
     GELU,
     Dropout,
@@ -18,19 +19,18 @@ from lamina.nn.activations import (
     Softplus,
     Tanh,
 )
-from lamina.nn.attention import MultiHeadAttention, TransformerEncoderLayer
-from lamina.nn.convolution import Conv1d, Conv2d, ConvTranspose2d
-from lamina.nn.dense import Embedding, Linear
-from lamina.nn.host import NumpyLayer
-from lamina.nn.layer import Compose, Concatenate, Layer, Map
-from lamina.nn.normalization import LRN, BatchNorm, GroupNorm, LayerNorm
-from lamina.nn.pooling import AvgPool, MaxPool
-from lamina.nn.recurrent.cell import Cell
-from lamina.nn.recurrent.cells import GRUCell, LSTMCell, RNNCell
-from lamina.nn.recurrent.drivers import RNN, Bidirectional
-from lamina.nn.recurrent.wrappers import DropoutWrapper, ResidualWrapper, StackedCell
-from lamina.nn.replay import GraphLayer
-from lamina.nn.structure import Add, Flatten, Identity, Join, Reshape, Residual, Select
+from lamina.nn.layers.attention import MultiHeadAttention, TransformerEncoderLayer
+from lamina.nn.layers.convolution import Conv1d, Conv2d, ConvTranspose2d
+from lamina.nn.layers.dense import Embedding, Linear
+from lamina.nn.layers.host import NumpyLayer
+from lamina.nn.layers.normalization import LRN, BatchNorm, GroupNorm, LayerNorm
+from lamina.nn.layers.pooling import AvgPool, MaxPool
+from lamina.nn.layers.recurrent.cell import Cell
+from lamina.nn.layers.recurrent.cells import GRUCell, LSTMCell, RNNCell
+from lamina.nn.layers.recurrent.drivers import RNN, Bidirectional
+from lamina.nn.layers.recurrent.wrappers import DropoutWrapper, ResidualWrapper, StackedCell
+from lamina.nn.layers.replay import GraphLayer
+from lamina.nn.layers.structure import Add, Flatten, Identity, Join, Reshape, Residual, Select
 
 __all__ = [
     "ELU",

@@ -23,9 +23,10 @@ from lamina.ir.options import is_whole, real
 from lamina.ir.parameter import Parameter
 from lamina.ir.primitives.leaves import as_tensor
 from lamina.ir.tensor import Spec, Tensor
-from lamina.nn import batches, bytecode, state, tracing
+from lamina.nn import batches, state, tracing
 from lamina.nn.parameters import Initializer, Regularizer, Reuse, check_regularizer, initial_value
-from lamina.nn.programs import Programs
+from lamina.nn.programs import bytecode
+from lamina.nn.programs.cache import Programs
 from lamina.nn.record import Record, held_parameters, layers_in, record_of, walk
 from lamina.nn.record import require_layer as require_layer
 from lamina.nn.summary import Summary, summarize

@@ -25,7 +25,7 @@ from lamina.ir.graph import Graph
 from lamina.ir.primitives.leaves import Input, as_tensor
 from lamina.ir.tensor import Spec, Tensor
 from lamina.nn.parameters import faithful_cast
-from lamina.nn.programs import CAPACITY
+from lamina.nn.programs.cache import CAPACITY
 
 _WORDS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 _spec = attrgetter("shape", "dtype")

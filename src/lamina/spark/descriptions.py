@@ -4,7 +4,6 @@ import base64
 import copyreg
 import functools
 import io
-import pickle
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,8 +16,10 @@ from lamina.ir.parameter import Parameter
 from lamina.nn import names
 from lamina.nn.parameters import L1L2
 from lamina.nn.record import held_parameters, record_of
+from lamina.spark import migration
 from lamina.spark.cluster import pickled
-from lamina.train import losses, metrics, optim, schedules
+from lamina.train.objectives import losses, metrics
+from lamina.train.optimization import optim, schedules
 
 _BUILT_IN: dict[str, Any] = {"L1L2": L1L2} | {
     f"{module.__name__.rpartition('.')[2]}.{name}": getattr(module, name)
@@ -168,7 +169,7 @@ class _Pickler(Pickler):
         return str(value) if type(value) is _Key else None
 
 
-class _Unpickler(pickle.Unpickler):
+class _Unpickler(migration.Unpickler):
     weight: Any
 
     def persistent_load(self, key: str) -> Any:

@@ -15,9 +15,9 @@ from pyspark.sql import DataFrame
 from lamina.errors import FileError, LaminaError, StateError
 from lamina.spark import cluster, link, shards, worker
 from lamina.spark.group import WorkerLost
-from lamina.train import files
-from lamina.train.progress import Progress
-from lamina.train.tally import Tally
+from lamina.train.fit.progress import Progress
+from lamina.train.objectives.tally import Tally
+from lamina.train.storage import files
 
 CHECKPOINT_NAME = "checkpoint.safetensors"
 LOSSES = re.compile(r"ExecutorLostFailure|FetchFailed|Python worker exited unexpectedly")

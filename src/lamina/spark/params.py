@@ -17,9 +17,9 @@ from lamina.ir.options import is_whole, real, whole
 from lamina.nn.record import require_layer
 from lamina.spark.features import is_nested
 from lamina.spark.rows import ANY_LENGTH
-from lamina.train import files
-from lamina.train.measures import named
-from lamina.train.optim import Optimizer
+from lamina.train.objectives.measures import named
+from lamina.train.optimization.optim import Optimizer
+from lamina.train.storage import files
 
 TASKS = ("auto", "classification", "multilabel", "regression")
 REMEDIES = ("error", "skip", "keep")

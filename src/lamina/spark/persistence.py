@@ -10,8 +10,8 @@ from pyspark.ml import util
 
 from lamina.errors import FileError, FormatError, located
 from lamina.spark.descriptions import Rebuilder, describe, weights_of
-from lamina.train import files
-from lamina.train.history import History
+from lamina.train.fit.history import History
+from lamina.train.storage import files
 
 FORMAT_VERSION = 1
 VERSION_KEY = "laminaFormatVersion"

@@ -7,7 +7,7 @@ import pyarrow as pa
 from pyspark.sql.pandas.types import from_arrow_type
 
 from lamina.errors import ArgumentError
-from lamina.train.ranges import Interval
+from lamina.train.objectives.ranges import Interval
 
 _VECTOR = pa.list_(pa.float64())
 TYPE = pa.struct({"raw": _VECTOR, "prediction": pa.float64(), "probability": _VECTOR})

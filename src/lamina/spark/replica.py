@@ -6,8 +6,8 @@ import numpy as np
 
 from lamina.spark.group import Group
 from lamina.tables import Activity
-from lamina.train.learner import Learner, Purpose
-from lamina.train.tally import Readings
+from lamina.train.objectives.tally import Readings
+from lamina.train.step.learner import Learner, Purpose
 
 
 class Replica(Learner):

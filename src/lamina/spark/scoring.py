@@ -16,7 +16,7 @@ from pyspark.sql import Column, functions
 from pyspark.sql.pandas.functions import arrow_udf
 
 from lamina import tables
-from lamina.backends.cpu.threads import set_num_threads
+from lamina.backends.cpu.execute.threads import set_num_threads
 from lamina.errors import ShapeError, StateError
 from lamina.ir.tensor import Shape
 from lamina.nn import state
@@ -29,7 +29,7 @@ from lamina.spark.cluster import pickled
 from lamina.spark.columns import Field, as_input
 from lamina.spark.features import Selection
 from lamina.spark.rows import Chosen, Rows, is_sequence, placeholder
-from lamina.train.ranges import Interval, interval_of
+from lamina.train.objectives.ranges import Interval, interval_of
 
 KEPT_MODELS = 4
 """How many compiled models a Python worker keeps between tasks."""

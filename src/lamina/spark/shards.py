@@ -15,8 +15,8 @@ from lamina.spark.columns import Field
 from lamina.spark.group import Group
 from lamina.spark.rows import Rows, is_sequence, placeholder
 from lamina.tables import Activity
-from lamina.train import files
-from lamina.train.data import Batching
+from lamina.train.data.sources import Batching
+from lamina.train.storage import files
 
 ROW_ID = "id"
 ROW_BITS = 33

@@ -20,10 +20,11 @@ from lamina.spark.names import Resolver, known_features, note_features
 from lamina.spark.params import StageParams, TrainingParams
 from lamina.spark.persistence import Persistent
 from lamina.spark.worker import Job, Trained
-from lamina.train import checkpoints, losses
-from lamina.train.history import History
-from lamina.train.measures import named
-from lamina.train.optim import Adam
+from lamina.train.checkpoints.folder import reserved
+from lamina.train.fit.history import History
+from lamina.train.objectives import losses
+from lamina.train.objectives.measures import named
+from lamina.train.optimization.optim import Adam
 
 LEAST_SHARE = 16
 """Left to itself, `fit` takes no more workers than get so many rows of each batch."""
@@ -98,7 +99,7 @@ class Estimator(ml.Estimator[Model], TrainingParams, Persistent):
         workers = self._workers(frame)
         frame = shards.dealt(frame, workers) if job.is_dealt else frame
         folder = value("checkpointDir") and Path(value("checkpointDir")).absolute()
-        with checkpoints.reserved(folder) if folder else contextlib.nullcontext():
+        with reserved(folder) if folder else contextlib.nullcontext():
             watcher = driver.Watcher(value("progress"), folder, value("resume"))
             trained = driver.train(frame, job, workers, value("maxRetries"), watcher)
         fitted = self._model(trained).setParams(featureNames=features.names)

@@ -17,7 +17,7 @@ import pyarrow as pa
 from pyspark import BarrierTaskContext, Broadcast
 
 from lamina import randomness
-from lamina.backends.cpu.threads import set_num_threads
+from lamina.backends.cpu.execute.threads import set_num_threads
 from lamina.errors import LaminaError, ShapeError, StateError
 from lamina.ir.context import Mode
 from lamina.ir.tensor import Shape, Tensor
@@ -30,17 +30,17 @@ from lamina.spark.replica import Replica
 from lamina.spark.rows import is_sequence
 from lamina.spark.shards import Shard
 from lamina.tables import Activity
-from lamina.train import snapshots
-from lamina.train.checkpoints import Checkpoints
-from lamina.train.data import Batch, Epoch
-from lamina.train.fitting import Fitting
-from lamina.train.graphs import Measures
-from lamina.train.history import Goal, History, scalars
-from lamina.train.learner import Learner
-from lamina.train.measures import Measure
-from lamina.train.optim import Optimizer
-from lamina.train.policy import Policy
-from lamina.train.tally import Results
+from lamina.train.checkpoints import snapshots
+from lamina.train.checkpoints.folder import Checkpoints
+from lamina.train.data.sources import Batch, Epoch
+from lamina.train.fit.fitting import Fitting
+from lamina.train.fit.history import Goal, History, scalars
+from lamina.train.objectives.measures import Measure
+from lamina.train.objectives.tally import Results
+from lamina.train.optimization.optim import Optimizer
+from lamina.train.step.graphs import Measures
+from lamina.train.step.learner import Learner
+from lamina.train.step.policy import Policy
 
 OUTCOME_SCHEMA = "outcome binary"
 REPORT_SECONDS = 0.25

@@ -9,8 +9,8 @@ from lamina.backends import Executable, Workspace, compile_graph, debugging
 from lamina.ir.graph import Graph
 from lamina.ir.tensor import Tensor
 from lamina.nn.layer import Layer
-from lamina.nn.programs import Program, Programs
-from lamina.nn.validity import Validity
+from lamina.nn.programs.cache import Program, Programs
+from lamina.nn.programs.validity import Validity
 from lamina.tables import Activity
 
 

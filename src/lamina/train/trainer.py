@@ -11,19 +11,22 @@ from lamina.ir.options import whole
 from lamina.nn.batches import Samples
 from lamina.nn.layer import Layer, require_layer
 from lamina.tables import Activity
-from lamina.train import data, files, fitting, snapshots, stopping
 from lamina.train.attributes import AssignmentError, is_built_in, unknown_option
-from lamina.train.checkpoints import Checkpoints, reserved
-from lamina.train.graphs import Measures
-from lamina.train.history import Goal, History
-from lamina.train.images import ImageFolder
-from lamina.train.learner import Learner, Purpose
-from lamina.train.measures import Measure, is_traceable, named
-from lamina.train.optim import Optimizer
-from lamina.train.policy import Policy
-from lamina.train.streams import Shuffler
-from lamina.train.tally import Results
-from lamina.train.updates import Updates
+from lamina.train.checkpoints import snapshots
+from lamina.train.checkpoints.folder import Checkpoints, reserved
+from lamina.train.data import sources
+from lamina.train.data.images import ImageFolder
+from lamina.train.data.streams import Shuffler
+from lamina.train.fit import fitting, stopping
+from lamina.train.fit.history import Goal, History
+from lamina.train.objectives.measures import Measure, is_traceable, named
+from lamina.train.objectives.tally import Results
+from lamina.train.optimization.optim import Optimizer
+from lamina.train.step.graphs import Measures
+from lamina.train.step.learner import Learner, Purpose
+from lamina.train.step.policy import Policy
+from lamina.train.step.updates import Updates
+from lamina.train.storage import files
 
 _POLICY = ("train", "clip_norm", "clip_value", "lr_scale")
 _SAVING = ("checkpoint_dir", "checkpoint_every", "keep_checkpoints", "log_dir")
@@ -163,9 +166,9 @@ class Trainer:
         """Learn from one batch. Returns its loss before the update, with the regularisers'."""
         return float(self._learner.run(Purpose.STEP, x, y)[0])
 
-    def step_over(self, batches: Iterable[data.Batch]) -> float:
+    def step_over(self, batches: Iterable[sources.Batch]) -> float:
         """One step on several `(x, y)` batches as if they were one, in the memory of one."""
-        epoch = data.source(batches, None, data.Batching(1, prefetch=False))(0, None, 0)
+        epoch = sources.source(batches, None, sources.Batching(1, prefetch=False))(0, None, 0)
         return self._learner.halves.step(epoch.batches)[0]
 
     def fit(
@@ -202,16 +205,16 @@ class Trainer:
         learner, epochs = self._learner, whole(epochs, "epochs")
         accumulate, names = whole(accumulate, "accumulate"), [*learner.measures.functions]
         size = whole(batch_size, "batch_size")
-        batching = data.Batching(
+        batching = sources.Batching(
             size, bool(shuffle), prefetch, accumulate == 1, learner.needs_more_samples
         )
         if on_epoch is not None and not _takes_two(on_epoch):
             raise ArgumentError(
                 f"on_epoch must be a function of (epoch, results), not {on_epoch!r}"
             )
-        training = data.source(x, y, batching, epochs)
-        validating = data.validation_source(validation, x, batching, epochs)
-        data.require_samples_first(self.model, x, y, size)
+        training = sources.source(x, y, batching, epochs)
+        validating = sources.validation_source(validation, x, batching, epochs)
+        sources.require_samples_first(self.model, x, y, size)
         goal = _goal(minimize, maximize, names, validated=validation is not None)
         patience = None if patience is None else whole(patience, "patience", 0)
         checkpoints = _checkpoints(self._options)
@@ -268,8 +271,8 @@ class Trainer:
         self, x: Any, y: Activity = None, *, batch_size: int = 256, prefetch: bool = True
     ) -> Results:
         """The loss, without the regularisers', and each metric, on data as `fit` takes it."""
-        source = data.source(x, y, data.Batching(batch_size, prefetch=prefetch))
-        data.require_samples_first(self.model, x, y, batch_size)
+        source = sources.source(x, y, sources.Batching(batch_size, prefetch=prefetch))
+        sources.require_samples_first(self.model, x, y, batch_size)
         return fitting.evaluate(self._learner, source(0, None, 0))
 
     def save(self, path: files.PathLike) -> None:

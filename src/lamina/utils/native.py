@@ -8,7 +8,7 @@ import numpy as np
 
 from lamina import tables
 from lamina.backends import cpu
-from lamina.backends.cpu.plan import Plan
+from lamina.backends.cpu.execute.plan import Plan
 from lamina.ir.dtypes import DOUBLE, FLOAT
 from lamina.ir.graph import Graph
 from lamina.ir.primitives.elementwise import narrowed

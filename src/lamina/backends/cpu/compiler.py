@@ -1,13 +1,14 @@
 """The CPU back end's passes, in their order."""
 
-from lamina.backends.cpu import jit, target
-from lamina.backends.cpu.hoisting import fixed_tensors, hoist
-from lamina.backends.cpu.layout import Stored, choose_layouts
-from lamina.backends.cpu.lowering import lower
-from lamina.backends.cpu.plan import Plan, Prepared, Workspace
-from lamina.backends.cpu.recomputation import recompute
+from lamina.backends.cpu import target
+from lamina.backends.cpu.codegen import jit
+from lamina.backends.cpu.execute.plan import Plan, Prepared, Workspace
+from lamina.backends.cpu.lower.lowering import lower
+from lamina.backends.cpu.passes.hoisting import fixed_tensors, hoist
+from lamina.backends.cpu.passes.layout import Stored, choose_layouts
+from lamina.backends.cpu.passes.recomputation import recompute
+from lamina.backends.cpu.passes.slicing import slice_chains
 from lamina.backends.cpu.selection.rule import Selection
-from lamina.backends.cpu.slicing import slice_chains
 from lamina.ir.graph import Graph
 
 

@@ -6,11 +6,11 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from lamina.backends.cpu.buffers import Strided, runtime
-from lamina.backends.cpu.calls import Builder
-from lamina.backends.cpu.control import loop, when
-from lamina.backends.cpu.kernels import loops
-from lamina.backends.cpu.language import Index, Pointer, Value, as_value, least, select
+from lamina.backends.cpu.builder.buffers import Strided, runtime
+from lamina.backends.cpu.builder.calls import Builder
+from lamina.backends.cpu.codegen.control import loop, when
+from lamina.backends.cpu.codegen.language import Index, Pointer, Value, as_value, least, select
+from lamina.backends.cpu.kernels.elementwise import loops
 from lamina.ir.dtypes import FLOAT
 from lamina.ir.primitives.windows import Window, Windows, slid_shape
 from lamina.ir.tensor import Shape

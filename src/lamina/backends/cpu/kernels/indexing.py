@@ -3,11 +3,11 @@
 import math
 from collections.abc import Callable
 
-from lamina.backends.cpu.buffers import Strided, runtime
-from lamina.backends.cpu.calls import Builder, item_count
-from lamina.backends.cpu.control import loop, vectors, when
-from lamina.backends.cpu.kernels import loops
-from lamina.backends.cpu.language import Index, Pointer, Value, least, zeros
+from lamina.backends.cpu.builder.buffers import Strided, runtime
+from lamina.backends.cpu.builder.calls import Builder, item_count
+from lamina.backends.cpu.codegen.control import loop, vectors, when
+from lamina.backends.cpu.codegen.language import Index, Pointer, Value, least, zeros
+from lamina.backends.cpu.kernels.elementwise import loops
 from lamina.ir.dtypes import INT
 from lamina.rounding import divide_up
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from lamina.backends.cpu.buffers import Strided, runtime
-from lamina.backends.cpu.calls import Builder
-from lamina.backends.cpu.kernels import loops
-from lamina.backends.cpu.kernels.formula import LOAD, Access, Formula, Patch, passing
+from lamina.backends.cpu.builder.buffers import Strided, runtime
+from lamina.backends.cpu.builder.calls import Builder
+from lamina.backends.cpu.kernels.elementwise import loops
+from lamina.backends.cpu.kernels.elementwise.formula import LOAD, Access, Formula, Patch, passing
 from lamina.ir.graph import Operator
 
 

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lamina.backends.cpu.buffers import Address, Strided, runtime
-from lamina.backends.cpu.calls import Builder, frame
-from lamina.backends.cpu.control import Variable, forever, loop, when
-from lamina.backends.cpu.kernels import loops
-from lamina.backends.cpu.language import Index, Pointer, Value, greatest, least, select
+from lamina.backends.cpu.builder.buffers import Address, Strided, runtime
+from lamina.backends.cpu.builder.calls import Builder, frame
+from lamina.backends.cpu.codegen.control import Variable, forever, loop, when
+from lamina.backends.cpu.codegen.language import Index, Pointer, Value, greatest, least, select
+from lamina.backends.cpu.kernels.elementwise import loops
 from lamina.ir.recurrence.loops import Schedule
 from lamina.rounding import round_up
 

@@ -4,16 +4,12 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from lamina.backends.cpu.kernels.channelwise import (
-    SHIFTED,
-    WEIGHTED,
-    Slide,
-)
-from lamina.backends.cpu.kernels.convolution import DirectConvolution
+from lamina.backends.cpu.kernels.conv.channelwise import SHIFTED, WEIGHTED, Slide
+from lamina.backends.cpu.kernels.conv.convolution import DirectConvolution
+from lamina.backends.cpu.kernels.conv.planar import PlanarConvolution
+from lamina.backends.cpu.kernels.conv.winograd import choice as winograd
+from lamina.backends.cpu.kernels.conv.winograd.lattice import Lattice
 from lamina.backends.cpu.kernels.geometry import POINT
-from lamina.backends.cpu.kernels.planar import PlanarConvolution
-from lamina.backends.cpu.kernels.winograd import choice as winograd
-from lamina.backends.cpu.kernels.winograd.lattice import Lattice
 from lamina.backends.cpu.selection.products import (
     Setting,
     product,

@@ -2,7 +2,7 @@
 
 import math
 
-from lamina.backends.cpu.kernels.channelwise import MAXIMUM, Slide
+from lamina.backends.cpu.kernels.conv.channelwise import MAXIMUM, Slide
 from lamina.ir.primitives.elementwise import Elementwise
 from lamina.ir.primitives.movement import Concatenate, Pad, View
 from lamina.ir.tensor import Tensor

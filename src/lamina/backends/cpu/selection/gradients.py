@@ -2,13 +2,11 @@
 
 from typing import Any
 
-from lamina.backends.cpu.calls import item_count
-from lamina.backends.cpu.kernels.channelwise import (
-    DepthwiseWeightGradient,
-)
-from lamina.backends.cpu.kernels.convolution import DirectWeightGradient
-from lamina.backends.cpu.kernels.winograd import choice as winograd
-from lamina.backends.cpu.kernels.winograd.lattice import Lattice
+from lamina.backends.cpu.builder.calls import item_count
+from lamina.backends.cpu.kernels.conv.channelwise import DepthwiseWeightGradient
+from lamina.backends.cpu.kernels.conv.convolution import DirectWeightGradient
+from lamina.backends.cpu.kernels.conv.winograd import choice as winograd
+from lamina.backends.cpu.kernels.conv.winograd.lattice import Lattice
 from lamina.backends.cpu.selection.shapes import mixes_lanes, padded, repeated
 from lamina.backends.cpu.target import Target
 from lamina.ir.primitives.windows import Window, Windows

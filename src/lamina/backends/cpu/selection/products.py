@@ -3,12 +3,12 @@
 import math
 from typing import Any, NamedTuple
 
-from lamina.backends.cpu.kernels import pairs
+from lamina.backends.cpu.kernels.gemm import pairs
+from lamina.backends.cpu.kernels.gemm.matmul import Product
+from lamina.backends.cpu.kernels.gemm.sparse import convolution as sparse
+from lamina.backends.cpu.kernels.gemm.sparse import row as sparse_row
+from lamina.backends.cpu.kernels.gemm.tile import Form, Pack, panel_vectors, runs_down
 from lamina.backends.cpu.kernels.geometry import POINT
-from lamina.backends.cpu.kernels.matmul import Product
-from lamina.backends.cpu.kernels.sparse import convolution as sparse
-from lamina.backends.cpu.kernels.sparse import row as sparse_row
-from lamina.backends.cpu.kernels.tile import Form, Pack, panel_vectors, runs_down
 from lamina.backends.cpu.selection.density import density
 from lamina.backends.cpu.selection.gradients import weight_gradient
 from lamina.backends.cpu.target import Target

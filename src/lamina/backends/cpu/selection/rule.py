@@ -3,19 +3,14 @@
 from collections.abc import Container
 from dataclasses import replace
 
-from lamina.backends.cpu.banding import banded
-from lamina.backends.cpu.kernels.channelwise import (
-    CHOSEN,
-    MAXIMUM,
-    SUM,
-    Slide,
-)
+from lamina.backends.cpu.kernels.conv.channelwise import CHOSEN, MAXIMUM, SUM, Slide
 from lamina.backends.cpu.kernels.geometry import POINT
-from lamina.backends.cpu.layout import Order, Store, choose_layouts, stored_order
+from lamina.backends.cpu.passes.banding import banded
+from lamina.backends.cpu.passes.layout import Order, Store, choose_layouts, stored_order
+from lamina.backends.cpu.passes.slicing import Slices
 from lamina.backends.cpu.selection.convolutions import convolution, transposed
 from lamina.backends.cpu.selection.gradients import direct_gradient, weight_gradient
 from lamina.backends.cpu.selection.products import Setting, matrix_product
-from lamina.backends.cpu.slicing import Slices
 from lamina.backends.cpu.target import Target
 from lamina.ir.graph import Graph, Node
 from lamina.ir.primitives.convolution import (

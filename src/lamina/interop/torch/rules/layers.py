@@ -10,7 +10,7 @@ from lamina.ir.composites.basic import Embedding
 from lamina.ir.composites.normalization import Standardize, affine, moments
 from lamina.ir.primitives.movement import full
 from lamina.ir.tensor import Tensor
-from lamina.nn.attention import attend
+from lamina.nn.layers.attention import attend
 
 rule("linear")(ir.Linear())
 

@@ -8,7 +8,7 @@ from lamina import ir, ops
 from lamina.interop.torch.rules.table import rule
 from lamina.ir.functions.shapes import concatenate, stack
 from lamina.ir.tensor import Shape, Tensor
-from lamina.nn.recurrent.cells import GRUCell, LSTMCell, RNNCell
+from lamina.nn.layers.recurrent.cells import GRUCell, LSTMCell, RNNCell
 
 
 def _cell(kind: str, weights: Sequence[Any], projection: Tensor | None = None) -> Any:

@@ -1,0 +1,1 @@
+"""What lowering records a plan in: buffers, kernel calls and their arena."""

@@ -1,0 +1,252 @@
+"""Kernel calls, and the builder that lowering records them in.
+
+A kernel is a function `kernel(item, **arguments)` in the kernel language. Each `Address` and
+`Runtime` among the arguments, however deep in tuples, is passed when the plan runs. Everything
+else is the kernel's key, and is compiled in.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import itertools
+import math
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lamina import machine
+from lamina.backends.cpu.builder.buffers import Address, Buffer, Runtime, Strided, runtime
+from lamina.backends.cpu.codegen import jit
+from lamina.backends.cpu.codegen.control import define
+from lamina.backends.cpu.codegen.language import Pointer, Value, statement
+from lamina.backends.cpu.kernels.elementwise.formula import Formula
+from lamina.backends.cpu.target import Target
+from lamina.ir.context import Origin
+from lamina.ir.dtypes import FLOAT, INT
+from lamina.ir.graph import Node
+from lamina.memory import allocate
+from lamina.rounding import divide_up
+
+SCRATCH_BYTES = 4 << 20
+"""The working memory of each thread."""
+
+ITEM_CYCLES = 8_000
+"""Work is cut into items of about this cost or more: claiming one is then negligible."""
+MOST_ITEMS = 256
+
+_cores = functools.cache(machine.available_cores)
+
+
+def scratch() -> Pointer:
+    """Inside a kernel, the running thread's working memory."""
+    return Pointer("%scratch", FLOAT)
+
+
+def frame() -> Pointer:
+    """Inside a kernel, the slots of the call."""
+    return Pointer("%frame", INT)
+
+
+def item_count(cycles: float, most: int = MOST_ITEMS) -> int:
+    """How many items to cut work into: a power of two, so that threads get equal shares."""
+    return 1 << int(math.log2(min(max(cycles / ITEM_CYCLES, 1), max(most, 1))))
+
+
+class Blank(str):
+    """What stands for an operand in a kernel's key."""
+
+
+_NUMBER = Blank("?")
+_pointer_to = functools.cache(lambda dtype: Blank(f"*{dtype.char}"))
+
+
+def _blanked(value: Any, operands: list[Address | Runtime]) -> Any:
+    """The tuple `value` without its operands, which go to `operands`."""
+    entries = []
+    for entry in value:
+        if (kind := type(entry)) is Runtime or kind is Address:
+            operands.append(entry)
+            entry = _NUMBER if kind is Runtime else _pointer_to(entry.dtype)
+        elif kind is not Formula and isinstance(entry, tuple):  # a formula holds none
+            entry = _blanked(entry, operands)
+        entries.append(entry)
+    return tuple.__new__(type(value), entries)
+
+
+class Kernel:
+    """A kernel's function with its static arguments."""
+
+    def __init__(self, function: Callable[..., None], target: Target, arguments: Any) -> None:
+        self.function, self.target, self.arguments = function, target, arguments
+
+    def module(self, name: str = "kernel") -> str:
+        """The kernel's LLVM text."""
+        header = "void @{}(ptr %operands, ptr %frame, ptr %scratch, i64 %item)"
+        return define(name, header, self.target, self._emit)
+
+    def _emit(self) -> None:
+        # Each operand is a pair of words, and stands for `frame[slot] + offset`.
+        words, positions = Pointer("%operands", INT), itertools.count(0, 2)
+
+        def filled(value: Any) -> Any:
+            if isinstance(value, tuple):
+                return tuple.__new__(type(value), [*map(filled, value)])
+            if not isinstance(value, Blank):
+                return value
+            position = next(positions)
+            slot, offset = words[position], words[position + 1]
+            if value == _NUMBER:
+                return frame()[slot] + offset
+            return (frame().follow(slot, np.uint8) + offset).view(value[1:])
+
+        self.function(Value("%item", INT), **dict(filled(self.arguments)))
+        statement("ret void")
+
+    def __repr__(self) -> str:
+        """It names the kernel's file in the cache."""
+        return repr((self.function.__module__, self.function.__name__, self.target, self.arguments))
+
+    def address(self) -> int:
+        return jit.address_of(self, self.module)
+
+
+_shared_kernel = functools.cache(Kernel)
+"""Equal kernels are one object, which is quick to look up."""
+
+
+class Call:
+    """One kernel, run on `items` pieces of work that are independent of each other."""
+
+    def __init__(
+        self, function: Callable[..., None], items: int, arguments: dict[str, Any], target: Target
+    ) -> None:
+        self.items, self.operands = items, list[Address | Runtime]()
+        static = _blanked(tuple(arguments.items()), self.operands)
+        self.kernel = _shared_kernel(function, target, static)
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [operand.buffer for operand in self.operands if type(operand) is Address]
+
+
+class Fork(Call):
+    """A call whose items walk the instructions of `tasks`. Its kernel gets their `tables`."""
+
+    def __init__(
+        self,
+        kernel: Callable[..., None],
+        items: int,
+        arguments: dict[str, Any],
+        target: Target,
+        tasks: list[list[Entry]],
+    ) -> None:
+        self.tasks, self.tables = tasks, allocate((len(tasks),), INT)
+        """The plan fills it with the address of each task's encoded instructions."""
+        tables = Strided.of(self.tables).address
+        super().__init__(kernel, items, {**arguments, "tables": tables}, target)
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        inner = (buffer for task in self.tasks for e in task for buffer in e.action.buffers)
+        return [*super().buffers, *inner]
+
+    def entry(self, title: str, repeats: int) -> Entry:
+        """The instruction for it, if each task runs that many times."""
+        inner = [entry for task in self.tasks for entry in task]
+        names = dict.fromkeys(entry.description for entry in inner if entry.cycles > 20)
+        return Entry(
+            self,
+            f"{title}: {'; '.join(names)}",
+            tuple(dict.fromkeys(origin for entry in inner for origin in entry.origins)),
+            sum(entry.cycles * entry.repeats for entry in inner),
+            sum(entry.flops * entry.repeats for entry in inner),
+            repeats,
+        )
+
+
+class Pause(NamedTuple):
+    """Return to Python if `condition` holds, to evaluate `node` on arrays in the plan's memory."""
+
+    condition: Strided
+    node: Node
+    inputs: list[Strided]
+    outputs: list[Strided]
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        arrays = (self.condition, *self.inputs, *self.outputs)
+        return [array.buffer for array in arrays if array.buffer]
+
+
+class Branch(NamedTuple):
+    """Go `distance` instructions on if the truth of `frame[slot]` is `taken`."""
+
+    slot: int
+    taken: bool
+    distance: int
+    buffers: list[Buffer]
+
+
+@dataclass
+class Entry:
+    """An instruction of a plan, and what is known about it for scheduling and reports."""
+
+    action: Call | Pause | Branch
+    description: str
+    origins: tuple[Origin, ...]
+    cycles: float = 0
+    """A rough cost on one core."""
+    flops: int = 0
+    repeats: int = 1
+    """How often it runs at most."""
+
+
+class Builder:
+    """The instructions of one plan, as lowering appends them."""
+
+    def __init__(self, target: Target, fixed_extents: Iterable[int], slots: int) -> None:
+        self.target, self.slots = target, slots
+        self.templates: dict[Hashable, Any] = {}
+        """Launches that may be repeated on other arrays. Plans can share them."""
+        self.entries: list[Entry] = []
+        self.origins: tuple[Origin, ...] = ()
+        self.cores = _cores()
+        self.enough_items = self.cores * divide_up(self.cores, 2)
+        """The more cores, the likelier that one is slow, and that others must take its items."""
+        self.turn: Runtime | None = None
+        """Within a loop, the number of the step."""
+        self.fixed_extents = frozenset([0, 1, *fixed_extents])
+
+    def slot(self) -> int:
+        """A new slot in the frame."""
+        self.slots += 1
+        return self.slots - 1
+
+    def narrowed(self, channels: int) -> Builder:
+        """A builder that adds to the same plan, with vectors that suit `channels`."""
+        narrow = copy.copy(self)
+        narrow.target = self.target.narrowed(channels)
+        return narrow
+
+    def sized(self, extent: int) -> Any:
+        """An extent or stride as a kernel argument, compiled in if it is one of a parameter's.
+
+        Others may change with the input, and must not cost a compilation each time.
+        """
+        return extent if extent in self.fixed_extents else runtime(extent)
+
+    def launch(
+        self,
+        kernel: Callable[..., None],
+        description: str,
+        items: int,
+        cycles: float,
+        flops: int = 0,
+        **arguments: Any,
+    ) -> None:
+        if items:
+            call = Call(kernel, items, arguments, self.target)
+            self.entries.append(Entry(call, description, self.origins, cycles, flops))

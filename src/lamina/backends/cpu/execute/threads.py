@@ -1,0 +1,108 @@
+"""The thread pool, and the entry point through which Python reaches native code."""
+
+import contextlib
+import ctypes
+import functools
+import os
+import threading
+from collections.abc import Callable
+
+import numpy as np
+
+from lamina import machine
+from lamina.backends.cpu.builder.calls import SCRATCH_BYTES
+from lamina.backends.cpu.codegen import jit
+from lamina.backends.cpu.execute import interpreter, walker
+from lamina.backends.cpu.execute.walker import LINE, Pool, Seat
+from lamina.errors import ArgumentError
+from lamina.memory import allocate
+
+MOST_THREADS = 1024
+
+
+@functools.cache
+def entry_point() -> Callable[..., int]:
+    return interpreter.bound(interpreter.definition(walker.run_plan), None)
+
+
+def _held_lock() -> int:
+    lock: int = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))()
+    ctypes.pythonapi.PyThread_acquire_lock(ctypes.c_void_p(lock), 0)
+    return lock
+
+
+class ThreadPool:
+    """Daemon threads that are parked in native code. They start with the first large call."""
+
+    def __init__(self) -> None:
+        self.block = jit.immortal(allocate((Pool.SEATS + LINE * MOST_THREADS,), np.int64))
+        self.chosen: int | None = None
+        self.forget()
+
+    def forget(self) -> None:
+        """Begin without workers, as a forked child must."""
+        self.block[:] = 0
+        self.ready = False
+        self._workers = 0
+        self._lock = threading.RLock()
+
+    def resize(self, count: int) -> None:
+        with self._lock:
+            self.chosen, self.ready = count, False
+
+    @property
+    def size(self) -> int:
+        """How many threads a call may use."""
+        if self.chosen is not None:
+            return self.chosen
+        if text := os.environ.get("LAMINA_NUM_THREADS", "").strip():
+            return _checked(int(text) if text.isdecimal() else text)
+        return min(machine.available_cores(), MOST_THREADS)
+
+    def start(self) -> None:
+        with self._lock:
+            # Threads spin between kernels. More of them than cores would take the time, or the
+            # quota, of those that hold items, and every kernel would wait for the scheduler.
+            size = min(self.size, machine.available_cores())
+            self.block[Pool.NAP] = self.block[Pool.NAP] or _held_lock()
+            # Where the system allows no more threads, fewer give the same results.
+            with contextlib.suppress(RuntimeError, MemoryError):
+                while self._workers < size - 1:
+                    self._start_worker(self._workers + 1)
+                    self._workers += 1
+            self.block[Pool.THREADS] = min(size, self._workers + 1)
+            self.ready = True
+
+    def _start_worker(self, number: int) -> None:
+        prototype = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
+        work = prototype(interpreter.compiled(walker.WORKER, walker.worker))
+        self.block[Pool.SEATS + LINE * number + Seat.LOCK] = _held_lock()
+        scratch = jit.immortal(allocate((SCRATCH_BYTES,), np.uint8))
+        arguments = (self.block.ctypes.data, number, scratch.ctypes.data)
+        threading.Thread(target=work, args=arguments, name=f"lamina-{number}", daemon=True).start()
+
+
+def _checked(count: object) -> int:
+    if not isinstance(count, int | np.integer) or not 1 <= count <= MOST_THREADS:
+        raise ArgumentError(
+            f"the number of threads (LAMINA_NUM_THREADS or set_num_threads) must be a whole "
+            f"number from 1 to {MOST_THREADS}, not {count!r}"
+        )
+    return int(count)
+
+
+pool = ThreadPool()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=pool.forget)
+
+
+def set_num_threads(count: int) -> None:
+    """From the next call on, use `count` threads, or one for each core if those are fewer.
+
+    Results do not depend on it.
+    """
+    pool.resize(_checked(count))
+
+
+def get_num_threads() -> int:
+    return pool.size

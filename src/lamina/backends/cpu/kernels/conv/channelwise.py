@@ -1,0 +1,256 @@
+"""Windows that keep channels apart: pooling, depthwise convolution, and their gradients."""
+
+import functools
+import itertools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from lamina.backends.cpu.builder.buffers import Strided
+from lamina.backends.cpu.builder.calls import Builder, item_count
+from lamina.backends.cpu.codegen.control import Variable, local, loop, tail_of, vectors, when
+from lamina.backends.cpu.codegen.language import (
+    Index,
+    Pointer,
+    Value,
+    as_value,
+    fma,
+    greatest,
+    literal,
+    select,
+    splat,
+    vector_lanes,
+    zeros,
+)
+from lamina.backends.cpu.kernels.conv.sliding import AHEAD, Cell, Sliding, sliding, sliding_items
+from lamina.backends.cpu.kernels.elementwise import loops
+from lamina.backends.cpu.kernels.elementwise.formula import Patch
+from lamina.backends.cpu.kernels.elementwise.functions import FUNCTIONS
+from lamina.backends.cpu.kernels.geometry import Place, within_block
+from lamina.backends.cpu.kernels.native import Epilogue, Native, Producer
+from lamina.ir.dtypes import FLOAT, DType
+from lamina.ir.primitives.windows import Windows, slid_shape
+from lamina.ir.tensor import Shape, Spec, Tensor
+from lamina.rounding import divide_up
+
+SUM, WEIGHTED, MAXIMUM, CHOSEN = "sum pooling", "depthwise convolution", "max pooling", "unpooling"
+SHIFTED = "sum of taps"
+"""Each input pixel holds a share for every tap, and an output adds those meant for it."""
+
+
+class _Gathering:
+    """One vector of channels of each output of a block, as the cells come in.
+
+    `extra` is the weights for WEIGHTED, and the winning taps for MAXIMUM (written) and CHOSEN.
+    """
+
+    def __init__(
+        self,
+        kind: str,
+        group: int,
+        extra: Any,
+        channels: Index,
+        vector: tuple[Index, Index],
+        taps: list[Index],
+    ) -> None:
+        self.kind, self.group, self.extra, self.channels = kind, group, extra, channels
+        self.channel, self.count = vector
+        start = literal(-math.inf if kind == MAXIMUM else 0, FLOAT, vector_lanes())
+        self.held = [Variable(start) for _ in taps]
+        self.winners = [Variable(_numbered(tap)) for tap in taps]
+        self._load = functools.cache(self._load)  # type: ignore[method-assign]
+
+    def _load(self, start: Pointer, tap: Index = 0, member: int = 0) -> Value:
+        return (start + self.channel + (tap * self.group + member) * self.channels).load(self.count)
+
+    def add(self, cell: Cell) -> None:
+        winners = self.extra + cell.offset if self.kind == CHOSEN else self.extra
+        for output, tap in cell.uses:
+            seen = self._load(cell.start, tap if self.kind == SHIFTED else 0)
+            held, winner = self.held[output].value, self.winners[output]
+            if self.kind == WEIGHTED:
+                for member, spread in enumerate(_members(seen, self.group)):
+                    held = fma(spread, self._load(self.extra, tap, member), held)
+            elif self.kind == CHOSEN:
+                held += select(self._load(winners).astype("int32").equals(_numbered(tap)), seen, 0)
+            elif self.kind != MAXIMUM:
+                held += seen
+            elif self.extra is None:
+                held = FUNCTIONS["maximum"](seen, held)
+            else:
+                wins = ~(seen <= held) & held.equals(held)  # the first NaN wins for good
+                winner.value = select(wins, _numbered(tap), winner.value)
+                held = select(wins, seen, held)
+            self.held[output].value = held
+
+
+@functools.lru_cache(1)
+def _members(vector: Value, group: int) -> list[Value]:
+    """For each member of a `group` of channels, `vector` with that one in all its group's lanes."""
+    starts = [lane // group * group for lane in range(vector.lanes)]
+    return [vector.shuffled([start + member for start in starts]) for member in range(group)]
+
+
+def _numbered(tap: Index) -> Value:
+    return splat(as_value(tap).astype("int32"), vector_lanes())
+
+
+def slide(
+    item: Value,
+    kind: str,
+    group: int,
+    window: Sliding,
+    channels: Index,
+    extra: Pointer | None,
+    epilogue: Patch,
+) -> None:
+    """Gather each output from the cells under its window, and hand it to the epilogue."""
+    tracked, lanes = extra if kind == MAXIMUM else None, vector_lanes()
+    outputs = [divmod(number, window.block[1]) for number in range(math.prod(window.block))]
+    results, winners = local(len(outputs) * lanes), local(len(outputs) * lanes, "int32")
+    ahead = greatest(window.block[1], AHEAD // channels)
+    epilogue.begin(item, 0, channels, tail_of(channels))
+    for place, extents in window.places(item):
+        cells = window.cells(place)
+        # Where every cell is -inf, the winner must not be padding.
+        taps = [window.first_real_tap(place, *output) if tracked else 0 for output in outputs]
+        for channel, count in vectors(channels):
+            block = _Gathering(kind, group, extra, channels, (channel, count), taps)
+            for cell in cells():
+                window.prefetch(cell, channel)
+                block.add(cell)
+            for number, (held, winner) in enumerate(zip(block.held, block.winners, strict=True)):
+                (results + number * lanes).store(held.value)
+                if tracked:
+                    (winners + number * lanes).store(winner.value)
+            with epilogue.column(item, channel, count) as finish:
+                for y, x in within_block(window.block, extents, epilogue.formula.cost):
+                    pixel, offset = window.pixel(place, y, x), (y * window.block[1] + x) * lanes
+                    for access in epilogue.streamed:
+                        access.at(pixel + ahead, channel).prefetch(1)
+                    finish(pixel, (results + offset).load())
+                    if tracked:
+                        sink = tracked + pixel * channels + channel
+                        sink.store((winners + offset).load(), count)
+
+
+@dataclass(frozen=True)
+class Slide(Producer):
+    """One of the kinds above, or with `extents` its transpose.
+
+    With `winners`, MAXIMUM also gives the winning taps, in that type. WEIGHTED mixes the channels
+    of each `group`, whose size divides a vector's, and takes weights as [taps, group, channels].
+    """
+
+    kind: str
+    windows: Windows
+    extents: tuple[int, ...] | None = None
+    winners: DType | None = None
+    group: int = 1
+
+    def _shape(self, shape: Shape) -> Shape:
+        shares = self.windows[0].size * self.windows[1].size if self.kind == SHIFTED else 1
+        extents = self.extents or slid_shape(self.windows, shape, 0)[1:3]
+        return (shape[0], *extents, shape[3] // shares)
+
+    def infer(self, x: Tensor, extra: Tensor | None = None) -> list[Spec]:
+        types = [x.dtype] if self.winners is None else [x.dtype, self.winners]
+        return [Spec(self._shape(x.shape), dtype) for dtype in types]
+
+    def lower(self, builder: Builder, x: Strided, *rest: Strided | Epilogue) -> None:
+        (epilogue,) = [entry for entry in rest if isinstance(entry, Epilogue)]
+        extra = [loops.contiguous(builder, e).address for e in rest if isinstance(e, Strided)]
+        count, height, width, channels = self._shape(x.shape)
+        builder = builder.narrowed(channels)
+        transposed, pixels = self.extents is not None, count * height * width
+        slots = math.prod(w.size / (w.stride if transposed else 1) for w in self.windows)
+        per_vector = slots * self.group + 6 + epilogue.formula.cost / 2
+        cycles = pixels * (divide_up(channels, builder.target.lanes) * per_vector + slots)
+        items, outputs = sliding_items(cycles, pixels), (count, height, width)
+        most = builder.target.registers // (2 if self.winners is None else 4)
+        fill = -math.inf if self.kind == MAXIMUM else 0
+        name = f"transposed {self.kind}" if transposed and self.kind != CHOSEN else self.kind
+        with epilogue.bound(builder, items) as patch:
+            builder.launch(
+                slide,
+                epilogue.after(name),
+                items,
+                cycles,
+                int(2 * slots * pixels) * channels * self.group * (self.kind == WEIGHTED),
+                kind=self.kind,
+                group=self.group,
+                window=sliding(
+                    builder, x, self.windows, outputs, transposed, items, fill, most, self.group
+                ),
+                channels=builder.sized(channels),
+                extra=extra[0] if extra else None,
+                epilogue=patch,
+            )
+
+
+def depthwise_weight_gradient(
+    item: Value, window: Sliding, group: int, cotangent: Pointer, gradient: Pointer
+) -> None:
+    """`gradient[item, tap] = Σ x[pixel + tap] * dy[pixel]` over the item's pixels of `dy`."""
+    size = window.taps * group * window.source.channels
+    sums = gradient + item * size
+    for position, count in vectors(size):
+        (sums + position).store(zeros(), count)
+    for (image, top, left), (height, width) in window.places(item):
+        is_whole = as_value(height * width).equals(math.prod(window.block))
+        with when(is_whole):
+            _add_block(window, group, (image, top, left), cotangent, sums)
+        with when(~is_whole):
+            for y in loop(top, top + height):
+                for x in loop(left, left + width):
+                    _add_block(window.singly(), group, (image, y, x), cotangent, sums)
+
+
+def _add_block(
+    window: Sliding, group: int, place: Place, cotangent: Pointer, sums: Pointer
+) -> None:
+    channels, cells, (height, width) = window.source.channels, window.cells(place), window.block
+    pixels = [window.pixel(place, y, x) for y in range(height) for x in range(width)]
+    for channel, count in vectors(channels):
+        rows = [cotangent + pixel * channels + channel for pixel in pixels]
+        slopes = [row.load(count) for row in rows]
+        for row in rows:
+            (row + greatest(width * channels, AHEAD)).prefetch(1)
+        totals: dict[tuple[Index, int], list[Value]] = {}
+        for cell in cells():
+            window.prefetch(cell, channel)
+            members = _members((cell.start + channel).load(count), group)
+            for (output, tap), (member, seen) in itertools.product(cell.uses, enumerate(members)):
+                address = sums + (tap * group + member) * channels + channel
+                terms = totals.setdefault((tap, member), [])
+                terms.append(fma(seen, slopes[output], terms[-1] if terms else address.load(count)))
+                if len(terms) == len(slopes):
+                    address.store(terms[-1], count)
+
+
+@dataclass(frozen=True)
+class DepthwiseWeightGradient(Native):
+    """Gives [parts, height, width, group, channels]: the gradient is the sum of the parts."""
+
+    windows: Windows
+    group: int
+
+    def infer(self, x: Tensor, cotangent: Tensor) -> Spec:
+        sizes, pixels = [window.size for window in self.windows], math.prod(cotangent.shape[:3])
+        parts = item_count(cotangent.size * math.prod(sizes) / 8, min(64, pixels // 32))
+        return Spec((parts, *sizes, self.group, x.shape[3]), x.dtype)
+
+    def lower(self, builder: Builder, x: Strided, cotangent: Strided, gradient: Strided) -> None:
+        parts, outputs = gradient.shape[0], cotangent.shape[:3]
+        products = cotangent.size * math.prod(gradient.shape[1:4])
+        builder.launch(
+            depthwise_weight_gradient,
+            "depthwise weight gradient",
+            parts,
+            2 * products / builder.target.lanes,
+            2 * products,
+            window=sliding(builder, x, self.windows, outputs, False, parts, work=self.group),
+            group=self.group,
+            cotangent=loops.contiguous(builder, cotangent).address,
+            gradient=gradient.address,
+        )

@@ -1,0 +1,1 @@
+"""Fused elementwise operators, reductions and copies."""

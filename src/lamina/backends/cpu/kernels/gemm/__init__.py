@@ -1,0 +1,1 @@
+"""Matrix products, and the register tile that convolutions share with them."""

@@ -1,0 +1,134 @@
+"""Cutting a product into items of nearly equal size, whose operands stay in the caches."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from lamina.backends.cpu.builder.buffers import runtime
+from lamina.backends.cpu.builder.calls import Builder, item_count
+from lamina.backends.cpu.codegen.control import loop
+from lamina.backends.cpu.codegen.language import Index, Value, least, select
+from lamina.backends.cpu.kernels.elementwise.formula import Formula
+from lamina.backends.cpu.kernels.gemm.tile import Pace, TileShape
+from lamina.rounding import divide_up, round_up
+
+MOST_BLOCK_ROWS = 1024
+LEAST_BLOCK_ROWS = 24
+"""Fewer would not repay reading the weights once more."""
+
+
+class Split(NamedTuple):
+    """`units` shared out among `blocks`. An item's block changes every `period` items."""
+
+    units: Index
+    blocks: Index
+    period: Index
+
+    def locate(self, item: Value) -> tuple[Value, Value, Value]:
+        """An item's block, with its first unit and its end."""
+        block = item // self.period % self.blocks
+        return block, block * self.units // self.blocks, (block + 1) * self.units // self.blocks
+
+
+class Blocking(NamedTuple):
+    """How a [rows, panels] product is cut into items."""
+
+    rows: Index
+    tile_rows: int
+    tiles: Split
+    panels: Split
+
+    def locate(
+        self, item: Value, turn: Index = 0
+    ) -> tuple[Value, Value, Index, Index, Callable[[], Iterator[Index]]]:
+        """An item's matrix and block of rows, its first and end row, and its loop over panels.
+
+        On an odd `turn` that loop runs backwards, and so begins with what is still in the cache.
+        """
+        row_block, first_tile, end_tile = self.tiles.locate(item)
+        _, first_panel, end_panel = self.panels.locate(item)
+
+        def each_panel() -> Iterator[Index]:
+            for panel in loop(first_panel, end_panel):
+                yield select(turn % 2 > 0, first_panel + end_panel - 1 - panel, panel)
+
+        return (
+            item // (self.tiles.blocks * self.panels.blocks),
+            row_block,
+            first_tile * self.tile_rows,
+            least(end_tile * self.tile_rows, self.rows),
+            each_panel,
+        )
+
+
+class Cut(NamedTuple):
+    blocking: Blocking
+    items: int
+    row_blocks: int
+    block_tiles: int
+    cycles: float
+    pace: Pace | None
+
+
+def cut(
+    builder: Builder,
+    tile: TileShape,
+    extents: tuple[int, int, int, int],
+    row_bytes: int,
+    formula: Formula,
+    least_columns: int = 1,
+) -> Cut:
+    """Blocks whose left rows, of `row_bytes` each, stay in the second cache beside a panel.
+
+    `extents` are the matrices, rows, depth and columns. Few cores get few items, which is faster
+    and gives the same bits. Only if the epilogue's `formula` sums over blocks of rows must those
+    follow from the shapes alone.
+    """
+    target, (matrices, rows, depth, columns) = builder.target, extents
+    width, weight_bytes = tile.vectors * target.lanes, 4 * depth * columns
+    tiles, panels = divide_up(rows, tile.rows), divide_up(columns, width)
+    # With few rows, reading the panel from the second cache takes longer than the products.
+    cycles = matrices * panels * tile.vectors * max(rows, 4) * (depth / 2 + 4)
+    wanted = divide_up(item_count(cycles, 64), matrices)
+    if builder.turn is not None and tiles == 1:
+        # Sharing a loop's step costs a microsecond, so only if each thread's panels stay cached.
+        wanted = min(divide_up(weight_bytes, target.level2 // 2), 16)
+    useful, folds = divide_up(builder.enough_items, matrices), formula.folds and tiles > 1
+    wanted = wanted if folds else min(wanted, useful)
+    fitting = min(target.level2 // 2 // row_bytes, MOST_BLOCK_ROWS) // tile.rows
+    fewest, most = divide_up(tiles, max(fitting, 1)), min(panels, divide_up(columns, least_columns))
+    # Split the side that is dearer to read, so that each thread reads only its part of it.
+    # Results count with the rows: the next kernel is likely to take them by rows.
+    by_panels = weight_bytes > rows * (row_bytes + 4 * columns)
+    if by_panels or weight_bytes > target.level2 // 2:
+        fewest = max(fewest, min(1 if by_panels else 2, wanted))
+        panel_blocks = min(most, divide_up(wanted, fewest))
+        is_odd = panel_blocks > 1 and panels in (3, 5, 7) and tiles > 3  # rows will even it out
+        panel_blocks = panels if is_odd else _even(panel_blocks)
+        is_cached = weight_bytes <= panel_blocks * target.level2 // 2 or panel_blocks == 1
+        row_blocks = max(
+            round_up(fewest, 2) if is_odd else fewest,
+            min(tiles // 2, min(wanted, 8) // panel_blocks) if is_cached else 1,
+            1 if folds else min(rows // LEAST_BLOCK_ROWS, wanted // panel_blocks),
+        )
+    else:
+        row_blocks = max(fewest, _even(min(tiles, round_up(fewest, wanted))))
+        panel_blocks = min(most, wanted // row_blocks) or 1
+    if matrices * panel_blocks % 2 and row_blocks > 1:
+        row_blocks = round_up(row_blocks, 2)
+    row_blocks = min(row_blocks, tiles)  # no block is empty
+    if matrices * row_blocks % 2 == 0 and not by_panels:
+        panel_blocks = min(panel_blocks, divide_up(useful, row_blocks))
+    periods = (1, row_blocks) if by_panels else (panel_blocks, 1)
+    splits = zip((tiles, panels), (row_blocks, panel_blocks), periods, strict=True)
+    blocking = Blocking(runtime(rows), tile.rows, *[Split(*map(runtime, s)) for s in splits])
+    # Only a loop finds its weights in the cache, and then only if they are small.
+    cached = 2 * target.level1 if builder.turn is None else target.level2 // 4
+    streams = weight_bytes * matrices > cached and rows > 2
+    pace = Pace.over(width, tiles // row_blocks) if streams else None
+    items = matrices * row_blocks * panel_blocks
+    return Cut(blocking, items, row_blocks, tiles // row_blocks, cycles, pace)
+
+
+def _even(count: int) -> int:
+    """Threads usually come in pairs, and then an odd item would keep the others waiting."""
+    return count - (count > 1 and count % 2)

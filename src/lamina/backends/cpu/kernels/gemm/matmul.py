@@ -1,0 +1,139 @@
+"""The matrix product."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from lamina.backends.cpu.builder.buffers import Strided, runtime
+from lamina.backends.cpu.builder.calls import Builder
+from lamina.backends.cpu.codegen.control import dot, loop, unravel
+from lamina.backends.cpu.codegen.language import Index, Value, least
+from lamina.backends.cpu.kernels.elementwise import loops
+from lamina.backends.cpu.kernels.elementwise.formula import PRODUCED, Access, Patch, passing
+from lamina.backends.cpu.kernels.gemm.blocking import Blocking, cut
+from lamina.backends.cpu.kernels.gemm.tile import (
+    Form,
+    Handover,
+    Pace,
+    Panels,
+    TileShape,
+    ahead,
+    fitting_heights,
+    panels,
+    real_rows,
+    strided_rows,
+    tallest_tile,
+)
+from lamina.backends.cpu.kernels.native import Epilogue, Producer
+from lamina.ir.primitives.elementwise import broadcast_shapes
+from lamina.ir.tensor import Spec, Tensor
+
+
+def matmul(
+    item: Value,
+    left: Access,
+    right: Panels,
+    right_strides: tuple[Index, ...],
+    batch: tuple[Index, ...],
+    depth: Index,
+    shape: TileShape,
+    blocking: Blocking,
+    pace: Pace | None,
+    epilogue: Patch,
+    pitches: tuple[Index, Index],
+    limit: tuple[Index, Index] | None,
+    turn: Index,
+) -> None:
+    """`left @ right` for each matrix of `batch`. `pitches` number the epilogue's rows."""
+    matrix, row_block, first_row, end_row, each_panel = blocking.locate(item, turn)
+    coordinates = unravel(matrix, batch)
+    rows = left.start + dot(coordinates, left.blocks)
+    part, base = matrix * blocking.tiles.blocks + row_block, matrix * pitches[0]
+    if limit:
+        end_row = least(end_row, limit[0] * limit[1] - base)
+
+    def destinations(top: Index) -> Iterator[tuple[Index, Index]]:
+        for row in real_rows(shape, end_row - top, epilogue):
+            yield row, base + (top + row) * pitches[1]
+
+    for panel in each_panel():
+        span = right.span(panel)
+        weights = right.start + dot(coordinates, right_strides) + panel * right.panel
+        streams = ahead(weights + right.panel, pace)
+        handover = Handover(shape, epilogue, part, span)
+        for top in loop(first_row, end_row, shape.rows):
+            handover.expect(partial(destinations, top))
+            for fitted in fitting_heights(shape, end_row - top):
+                # Spare rows repeat the last, and are not stored.
+                starts = [rows + least(top + r, end_row - 1) * left.row for r in range(fitted.rows)]
+                scalars = strided_rows(starts, left.column)
+                for tile in right.tiles(panel, fitted):
+                    tile.accumulate(depth, scalars, weights, right.step, streams)
+                    handover.take(tile)
+            handover.finish(partial(destinations, top))
+
+
+@dataclass(frozen=True)
+class Product(Producer):
+    """`MatMul`, with its right operand in `form`."""
+
+    form: Form
+
+    def infer(self, a: Tensor, b: Tensor) -> Spec:
+        batch = broadcast_shapes(a.shape[:-2], b.shape[: -2 - self.form.packed])
+        return Spec((*batch, a.shape[-2], self.form.columns), a.dtype)
+
+    def lower(self, builder: Builder, a: Strided, b: Strided, epilogue: Epilogue) -> None:
+        self._launch(builder, a, b, epilogue, epilogue.after("matmul"), (runtime(a.shape[-2]), 1))
+
+    def into(
+        self, builder: Builder, a: Strided, b: Strided, sink: Strided, description: str
+    ) -> None:
+        """Write the products to [matrices, rows, columns] that lie at any distances."""
+        flat = sink._replace(shape=(sink.size, self.form.columns), strides=(1, 1))
+        plain = Epilogue(passing(PRODUCED, sink.dtype), [], [flat])
+        self._launch(builder, a, b, plain, description, sink.strides[:2])
+
+    def _launch(
+        self,
+        builder: Builder,
+        a: Strided,
+        b: Strided,
+        epilogue: Epilogue,
+        description: str,
+        pitches: tuple[Index, ...],
+    ) -> None:
+        builder = builder.narrowed(self.form.columns)
+        target, depth = builder.target, a.shape[-1]
+        right, matrices = panels(builder, b, self.form)
+        if matrices.size == 1:  # all rows meet the same matrix
+            flat, matrices = (a.size // depth, depth), matrices.regrouped(())
+            a = a.reshaped(flat) or loops.copied(builder, a).regrouped(flat)
+        batch, rows = broadcast_shapes(a.shape[:-2], matrices.shape), a.shape[-2]
+        a = a.broadcast((*batch, rows, depth))
+        count, shape = math.prod(batch), tallest_tile(target, self.form.vectors)
+        extents = (count, rows, depth, self.form.columns)
+        work = cut(builder, shape, extents, 4 * depth, epilogue.formula)
+        live = epilogue.sinks[0].live
+        row, column = map(builder.sized, a.strides[-2:])
+        with epilogue.bound(builder, count * work.row_blocks) as patch:
+            builder.launch(
+                matmul,
+                description,
+                work.items,
+                work.cycles,
+                2 * count * rows * depth * self.form.columns,
+                left=Access(a.address, row, column, tuple(map(runtime, a.strides[:-2]))),
+                right=right,
+                right_strides=tuple(map(runtime, matrices.broadcast(batch).strides)),
+                batch=tuple(map(runtime, batch)),
+                depth=builder.sized(depth) if a.strides[-1] == 1 else runtime(depth),  # a batch
+                shape=shape,
+                blocking=work.blocking,
+                pace=work.pace if self.form.packed else None,
+                epilogue=patch,
+                pitches=pitches,
+                limit=live and live.limit(count * rows),
+                turn=builder.turn or runtime(0),
+            )

@@ -1,0 +1,283 @@
+"""Products that move a third of their multiplications to the adders, which would otherwise idle.
+
+By Winograd's identity of 1968, `a₀b₀ + a₁b₁ = (a₀ + b₁)(a₁ + b₀) − a₀a₁ − b₀b₁`. Summed along the
+depth, the last two terms belong to a row and a column, and are computed once. The first third of
+the depth pairs with the second, and the last is multiplied plainly, which fills both kinds of unit.
+
+The sums round like plain ones only if `a` and `b` are of one size and the extra terms are small.
+So rows and columns are *balanced*: scaled to unit length, and with every other pair's second
+element negated on both sides. A tile whose results still cancel is computed again plainly.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from lamina.backends.cpu.builder.buffers import Strided
+from lamina.backends.cpu.builder.calls import Builder, scratch
+from lamina.backends.cpu.codegen.control import Variable, bundles, counting, loop, vectors, when
+from lamina.backends.cpu.codegen.language import (
+    Index,
+    Pointer,
+    Value,
+    fma,
+    lane_numbers,
+    literal,
+    select,
+    vector_lanes,
+    zeros,
+)
+from lamina.backends.cpu.kernels.elementwise.formula import Patch
+from lamina.backends.cpu.kernels.gemm.blocking import Blocking, cut
+from lamina.backends.cpu.kernels.gemm.tile import (
+    Form,
+    Handover,
+    Pace,
+    Pack,
+    Panels,
+    Stream,
+    Tile,
+    TileShape,
+    ahead,
+    fitting_heights,
+    panels,
+    real_rows,
+    strided_rows,
+)
+from lamina.backends.cpu.kernels.geometry import (
+    POINT,
+    Images,
+    Place,
+    Sweep,
+    as_images,
+    images,
+    padding,
+    product_shape,
+    sweep,
+    window_pixels,
+)
+from lamina.backends.cpu.kernels.native import Epilogue, Producer
+from lamina.backends.cpu.target import Target
+from lamina.ir.dtypes import BOOL, FLOAT
+from lamina.ir.primitives.elementwise import apply, where
+from lamina.ir.primitives.leaves import constant
+from lamina.ir.primitives.movement import Concatenate, pad
+from lamina.ir.primitives.windows import Windows, slid_shape
+from lamina.ir.tensor import Spec, Tensor
+from lamina.rounding import divide_up, round_up
+
+SHAPE = TileShape(8, 2)
+EXTRA, LENGTH = range(2)
+"""What follows a balanced row or column: its term of the identity, and its former length.
+
+A row or column that cannot be balanced keeps its values, and has NaN for its term.
+"""
+SQUARES = 1e-30, 1e30
+"""The squared lengths that float32 can balance."""
+ROW_FLOOR, COLUMN_FLOOR = 2.0**-4, 2.0**-9
+"""How far the largest result of a tile's row or column may fall below that of random vectors."""
+
+
+def pays(target: Target, rows: int, depth: int, columns: int, fixed: bool) -> bool:
+    """Whether the products save clearly more than balancing and checking cost."""
+    overhead = 8 / columns + 1500 / (depth * columns) + 5 / depth + (0 if fixed else 40 / rows)
+    waste = round_up(columns, SHAPE.vectors * target.lanes) / round_up(columns, target.lanes)
+    return target.adders and rows >= 32 and depth <= 2304 and (0.77 + overhead) * waste < 0.95
+
+
+def balanced_panels(target: Target, matrix: Tensor) -> Tensor:
+    """[depth, columns] as the right operand of `PairedConvolution`."""
+    (depth, columns), width, third = matrix.shape, SHAPE.vectors * target.lanes, len(matrix) // 3
+    square = (matrix * matrix).sum(0, keepdims=True)
+    sizes, typical = abs(matrix), apply("sqrt", square / depth)
+    # Pairs round in proportion to a whole row times a whole column. That would show where zeros
+    # shield a result from large inputs or from large weights, and where whole numbers are exact.
+    is_even = (sizes.min(0, keepdims=True) > typical * 2.0**-20) & (
+        sizes.mean(0, keepdims=True) > typical / 4
+    )
+    is_fractional = (apply("rint", matrix) != matrix).any(0, keepdims=True)
+    is_regular = (square > SQUARES[0]) & (square < SQUARES[1]) & is_even & is_fractional
+    is_zero = sizes.max(0, keepdims=True) == 0
+    length = where(is_regular, apply("sqrt", square), 1)
+    signs = np.ones((depth, 1), np.float32)
+    signs[third + 1 : 2 * third : 2] = -1
+    unit = matrix * (1 / length) * constant(signs)
+    extra = (unit[:third] * unit[third : 2 * third]).sum(0, keepdims=True)
+    notes = where(is_regular | is_zero, extra, math.nan), where(is_zero, 0, length)
+    whole = pad(Concatenate(0)(unit, *notes), ((0, 0), (0, -columns % width)))
+    packed: Tensor = Pack(width)(whole)
+    return packed
+
+
+def _gather(
+    source: Images, sweeps: Sequence[Sweep], outside: Pointer, place: Place, row: Pointer
+) -> Value:
+    """Copy the window at `place` to `row`. Returns its squared length, or inf if outliers rule."""
+    squares = [Variable(zeros()) for _ in range(4)]
+    for tap, pixel in window_pixels(source, sweeps, place, outside):
+        for bundle in bundles(source.channels, len(squares)):
+            for (channel, count), total in zip(bundle, squares, strict=False):
+                values = (pixel + channel).load(count)
+                (row + tap * source.channels + channel).store(values)
+                total.value = fma(values, values, total.value)
+    shares = functools.reduce(operator.add, [total.value for total in squares])
+    square = shares.folded(operator.add)
+    is_lopsided = ((shares > 0) & (shares < square * 2.0**-18)).any()
+    found: Value = select(is_lopsided, math.inf, square)
+    return found
+
+
+def _balance(row: Pointer, depth: int, square: Value) -> None:
+    third, is_regular = depth // 3, (square > SQUARES[0]) & (square < SQUARES[1])
+    # The nearest power of two, which scales exactly: halve the exponent of the square.
+    exponent = (((square + square).view(np.int32) >> 23) + 127) >> 1
+    length = select(is_regular, (exponent << 23).view(FLOAT), 1)
+    scale, extra = 1.0 / length, Variable(zeros())
+    signed = (1 - (lane_numbers(np.int32) & 1) * 2).astype(FLOAT) * scale
+    for at, count in vectors(third):
+        first, second = (row + at).load(count) * scale, (row + third + at).load(count) * signed
+        (row + at).store(first, count)
+        (row + third + at).store(second, count)
+        extra.value = fma(first, second, extra.value)
+    for at, count in vectors(depth - 2 * third):
+        (row + 2 * third + at).store((row + 2 * third + at).load(count) * scale, count)
+    row[depth + EXTRA] = select(is_regular, extra.value.folded(operator.add), math.nan)
+    row[depth + LENGTH] = length
+
+
+def _multiply(
+    shape: TileShape,
+    rows: list[Pointer],
+    panel: Pointer,
+    depth: int,
+    streams: list[Stream],
+    handover: Handover,
+) -> None:
+    lanes, third = vector_lanes(), depth // 3
+    width = shape.vectors * lanes
+
+    def of_columns(note: int) -> list[Value]:
+        return [(panel + (depth + note) * width + at).load() for at in range(0, width, lanes)]
+
+    def hand_over(tile: Tile) -> None:
+        lengths = of_columns(LENGTH)
+        tile.update(lambda row, vector, total: total * rows[row][depth + LENGTH] * lengths[vector])
+        handover.take(tile)
+
+    is_done = Variable(literal(0, BOOL))
+    if shape.rows >= 4:
+        probe = functools.reduce(operator.add, [*(r[depth] for r in rows), *of_columns(EXTRA)])
+        with when(~probe.differs(probe).any()):
+            tile = Tile(shape)
+            tile.accumulate_pairs(third, rows, panel, width, streams)
+            rest = strided_rows([row + 3 * third for row in rows], 1)
+            tile.accumulate(depth % 3, rest, panel + 3 * third * width, width)
+            extras = of_columns(EXTRA)
+            tile.update(lambda row, vector, total: total - (extras[vector] + rows[row][depth]))
+            is_done.value = _stands_out(tile, rows, depth, of_columns(LENGTH))
+            hand_over(tile)
+    with when(~is_done.value):
+        tile = Tile(shape)
+        tile.accumulate(depth, strided_rows(rows, 1), panel, width, streams)
+        hand_over(tile)
+
+
+def _stands_out(tile: Tile, rows: list[Pointer], depth: int, lengths: list[Value]) -> Value:
+    """Whether each row and each column has a result that is far above the rounding error."""
+
+    def larger(a: Value, b: Value) -> Value:
+        found: Value = select(a > b, a, b)
+        return found
+
+    sizes, count, typical = [abs(total) for _, _, total in tile], tile.shape.vectors, depth**-0.5
+    verdicts = []
+    for number, row in enumerate(rows):
+        floor = fma(abs(row[depth + EXTRA]), ROW_FLOOR / 16 / typical, ROW_FLOOR * typical)
+        largest = functools.reduce(larger, sizes[number * count : (number + 1) * count])
+        verdicts.append((largest >= floor).any())
+    for vector, length in enumerate(lengths):
+        largest = functools.reduce(larger, sizes[vector::count])
+        verdicts.append(~((largest < COLUMN_FLOOR * typical) & (length > 0)).any())
+    return functools.reduce(operator.and_, verdicts)
+
+
+def paired_convolution(
+    item: Value,
+    source: Images,
+    sweeps: tuple[Sweep, Sweep],
+    outside: Pointer,
+    depth: int,
+    weights: Panels,
+    blocking: Blocking,
+    pace: Pace | None,
+    epilogue: Patch,
+) -> None:
+    _, row_block, first, end, each_panel = blocking.locate(item)
+    stride = (round_up(depth + 2, 16)) | 16
+    for pixel, place in counting(first, end, [0, *(axis.outputs for axis in sweeps)]):
+        row = scratch() + (pixel - first) * stride
+        row[depth + LENGTH] = _gather(source, sweeps, outside, place, row)
+    for index in loop(0, end - first):  # a loop of its own, so that no row waits for its square
+        row = scratch() + index * stride
+        _balance(row, depth, row[depth + LENGTH])
+    for spare in loop(end - first, divide_up(end - first, SHAPE.rows) * SHAPE.rows):
+        row = scratch() + spare * stride  # it repeats a real one, and is not stored
+        for at, _ in vectors(stride):
+            (row + at).store((row + (at - stride)).load())
+
+    def destinations(top: Index) -> Iterator[tuple[Index, Index]]:
+        for row in real_rows(SHAPE, end - top, epilogue):
+            yield row, top + row
+
+    for number in each_panel():
+        panel = weights.start + number * weights.panel
+        streams = ahead(panel + weights.panel, pace)
+        handover = Handover(SHAPE, epilogue, row_block, weights.span(number))
+        for top in loop(first, end, SHAPE.rows):
+            handover.expect(partial(destinations, top))
+            for shape in fitting_heights(SHAPE, end - top):
+                start = scratch() + (top - first) * stride
+                rows = [start + row * stride for row in range(shape.rows)]
+                _multiply(shape, rows, panel, depth, streams, handover)
+            handover.finish(partial(destinations, top))
+
+
+@dataclass(frozen=True)
+class PairedConvolution(Producer):
+    """Takes images and `balanced_panels`. With windows of one cell, it takes any rows."""
+
+    windows: Windows
+    columns: int
+
+    def infer(self, x: Tensor, weights: Tensor) -> Spec:
+        return Spec(product_shape(self.windows, x.shape, self.columns), x.dtype)
+
+    def lower(self, builder: Builder, x: Strided, weights: Strided, epilogue: Epilogue) -> None:
+        x = as_images(builder, x, self.windows)
+        count, height, width, _ = slid_shape(self.windows, x.shape, 0)
+        rows, depth = count * height * width, weights.shape[1] - 2
+        # An item balances its rows for itself, so it takes several panels at once.
+        extents = (1, rows, depth, self.columns)
+        work = cut(builder, SHAPE, extents, 4 * depth, epilogue.formula, least_columns=192)
+        right, _ = panels(builder, weights, Form(self.columns, SHAPE.vectors, True))
+        with epilogue.bound(builder, work.row_blocks) as patch:
+            builder.launch(
+                paired_convolution,
+                epilogue.after("paired matmul" if self.windows == POINT else "paired convolution"),
+                work.items,
+                work.cycles,
+                2 * rows * depth * self.columns,
+                source=images(builder, x, x.shape[3]),
+                sweeps=tuple(map(sweep, self.windows, (height, width), (False, False))),
+                outside=padding(x.shape[3]),
+                depth=depth,
+                weights=right,
+                blocking=work.blocking,
+                pace=work.pace and Pace.over(3 * right.width, work.block_tiles, lines=2),
+                epilogue=patch,
+            )

@@ -1,0 +1,361 @@
+"""The register tile that every product is computed in, and the panels that feed it."""
+
+import copy
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from lamina.backends.cpu.builder.buffers import Strided, runtime
+from lamina.backends.cpu.builder.calls import Builder
+from lamina.backends.cpu.codegen.control import (
+    Variable,
+    local,
+    loop,
+    tail_of,
+    unrolled,
+    vectors,
+    when,
+)
+from lamina.backends.cpu.codegen.language import (
+    Index,
+    Pointer,
+    Value,
+    as_value,
+    fma,
+    least,
+    vector_lanes,
+    zeros,
+)
+from lamina.backends.cpu.kernels.elementwise import loops
+from lamina.backends.cpu.kernels.elementwise.formula import Patch
+from lamina.backends.cpu.kernels.geometry import within_block
+from lamina.backends.cpu.kernels.native import Native
+from lamina.backends.cpu.target import Target
+from lamina.ir.primitives.movement import Transpose, along
+from lamina.ir.tensor import Spec, Tensor
+from lamina.rounding import divide_up
+
+IN_FLIGHT = 8
+"""How many independent sums keep two multiply-add units busy."""
+UNROLLED = 4
+MOST_ROWS = 8
+"""Each row needs an address register."""
+
+
+class TileShape(NamedTuple):
+    rows: int
+    vectors: int
+
+
+def _most_rows(target: Target, vectors: int) -> int:
+    return min(MOST_ROWS, (target.registers - vectors - 1) // (vectors + target.by_element))
+
+
+def panel_vectors(target: Target, columns: int, depth: int) -> int:
+    """The tile width that wastes least. It ignores the rows, so packed weights suit any batch."""
+    needed = divide_up(columns, target.lanes)
+
+    def panel_cost(rows: int, vectors: int) -> float:
+        loads = (rows + vectors) / rows
+        return max(vectors, IN_FLIGHT / rows) + loads / 3 if vectors else 0
+
+    def cost(vectors: int) -> float:
+        rows, (whole, rest) = _most_rows(target, vectors), divmod(needed, vectors)
+        spills = depth * vectors * target.lanes * 4 > target.level2 * 5 // 8
+        work = whole * panel_cost(rows, vectors) + (rest and panel_cost(rows, rest) + 0.4)
+        return float(work + spills * needed * vectors / 8)
+
+    return min(range(1, min(needed, target.registers // 6) + 1), key=cost)
+
+
+def tallest_tile(target: Target, vectors: int) -> TileShape:
+    return TileShape(_most_rows(target, vectors), vectors)
+
+
+def tile_shape(target: Target, rows: int, vectors: int) -> TileShape:
+    """The tile that covers `rows` at least cost: tall ones load less, short ones waste less."""
+
+    def cost(height: int) -> float:
+        step = max(height * vectors, IN_FLIGHT) + vectors / 2
+        return math.ceil(rows / height) * step + height * 1e-3
+
+    return TileShape(min(range(1, _most_rows(target, vectors) + 1), key=cost), vectors)
+
+
+class Stream:
+    """Memory that is fetched ahead, a little with each step, while the tile keeps the core busy.
+
+    It moves by `pace` bytes once in `period` steps, which must divide `UNROLLED`.
+    """
+
+    def __init__(self, start: Pointer, pace: Index, period: int = 1) -> None:
+        self._next, self._pace, self._period = Variable(start.view("uint8")), pace, period
+
+    def advance(self, step: int) -> None:
+        if step % self._period == 0:
+            self._next.value.prefetch()
+            self._next.value += self._pace
+
+
+class Pace(NamedTuple):
+    """How to fetch the next panel while this one is used: `lines` requests a step, `step` apart."""
+
+    lines: int
+    step: Index
+
+    @staticmethod
+    def over(panel_width: int, tiles: int, lines: int = 0) -> "Pace":
+        """For a panel that serves `tiles` tiles."""
+        # By default enough for two tiles, so that their number is no key.
+        lines = lines or divide_up(2 * panel_width, 64)
+        return Pace(lines, runtime(min(64, divide_up(4 * panel_width, tiles * lines))))
+
+
+def ahead(start: Pointer, pace: Pace | None) -> list[Stream]:
+    return [] if pace is None else [Stream(start, pace.step)] * pace.lines
+
+
+Rows: TypeAlias = Callable[[], Iterator[tuple[Index, Index]]]
+"""Loops over `(row of the tile, row of the result)`."""
+
+
+class Tile:
+    """`sums[row][vector] += left[row] * right[vector]`, with all sums in registers."""
+
+    def __init__(self, shape: TileShape) -> None:
+        self.shape = shape
+        # A small tile would wait for its own results, so alternate steps get their own sums.
+        banks = min(4, max(1, IN_FLIGHT // math.prod(shape)))
+        self._banks = [
+            [[Variable(zeros()) for _ in range(shape.vectors)] for _ in range(shape.rows)]
+            for _ in range(banks)
+        ]
+
+    def accumulate(
+        self,
+        depth: Index,
+        left: Callable[[Index, int], Sequence[Pointer]],
+        right: Pointer | Callable[[Index], Pointer],
+        stride: Index,
+        streams: Sequence[Stream] = (),
+    ) -> None:
+        """Add `depth` outer products.
+
+        At step `base + offset`, `left(base, offset)` addresses a scalar for each row, and the
+        vectors lie `stride` elements after those of the step before, or at `right(step)`.
+        """
+        lanes = vector_lanes()
+        for base, offset in unrolled(depth, UNROLLED):
+            line = (
+                right(base + offset) if callable(right) else right + base * stride + offset * stride
+            )
+            across = [(line + vector * lanes).load() for vector in range(self.shape.vectors)]
+            bank = self._banks[offset % len(self._banks)]
+            for address, sums in zip(left(base, offset), bank, strict=True):
+                scalar = address.load(stride=0)
+                for vector, total in zip(across, sums, strict=True):
+                    total.value = fma(scalar, vector, total.value)
+            for stream in streams:
+                stream.advance(offset)
+
+    def accumulate_pairs(
+        self,
+        third: int,
+        rows: Sequence[Pointer],
+        right: Pointer,
+        stride: int,
+        streams: Sequence[Stream],
+    ) -> None:
+        """Add `(a₀ + b₁)(a₁ + b₀) + a₂b₂`, whose operands lie a `third` of the depth apart."""
+        starts = range(0, self.shape.vectors * vector_lanes(), vector_lanes())
+        for step in loop(0, third):
+            a0, a1, a2 = ([row + step + part * third for row in rows] for part in range(3))
+            lines = [right + step * stride + part * third * stride for part in range(3)]
+            b0, b1 = ([(line + at).load() for at in starts] for line in lines[:2])
+            for first, second, sums in zip(a0, a1, self._banks[0], strict=True):
+                x0, x1 = first.load(stride=0), second.load(stride=0)
+                for y0, y1, total in zip(b0, b1, sums, strict=True):
+                    total.value = fma(x0 + y1, x1 + y0, total.value)
+            self.accumulate(1, strided_rows(a2, 1), lines[2], stride, streams)
+
+    def part(self, rows: Sequence[int]) -> "Tile":
+        """A tile whose sums are those of some `rows` of this one."""
+        part = copy.copy(self)
+        part._banks = [[bank[row] for row in rows] for bank in self._banks]
+        return part
+
+    def add(self, start: Pointer, stride: Index) -> None:
+        lanes = vector_lanes()
+        self.update(lambda row, at, total: total + (start + row * stride + at * lanes).load())
+
+    def update(self, function: Callable[[int, int, Value], Value]) -> None:
+        """Replace each sum by `function(row, vector, sum)`."""
+        sums = [[Variable(zeros()) for _ in row] for row in self._banks[0]]
+        for row, column, total in self:
+            vector = column // vector_lanes()
+            sums[row][vector].value = function(row, vector, total)
+        self._banks = [sums]
+
+    def __iter__(self) -> Iterator[tuple[int, int, Value]]:
+        """`(row, column, sum)` for each vector."""
+        for row in range(self.shape.rows):
+            for vector in range(self.shape.vectors):
+                first, *others = (bank[row][vector].value for bank in self._banks)
+                yield row, vector * vector_lanes(), sum(others, first)
+
+    def store(self, start: Pointer, stride: Index) -> None:
+        for row, column, total in self:
+            (start + row * stride + column).store(total)
+
+    def add_to(self, start: Pointer, stride: Index) -> None:
+        for row, column, total in self:
+            address = start + row * stride + column
+            address.store(address.load() + total)
+
+
+class Handover:
+    """The way from tiles of up to `shape` to `width` columns of an epilogue.
+
+    The sums pass through the stack, so that the epilogue's code exists once and not per sum.
+    """
+
+    def __init__(
+        self, shape: TileShape, epilogue: Patch, part: Index, span: tuple[Index, Index, int | None]
+    ) -> None:
+        self._epilogue, self._part, self._span = epilogue, part, span
+        self._stride = shape.vectors * vector_lanes()
+        self._sums = local(shape.rows * self._stride)
+        epilogue.begin(part, *span)
+
+    def expect(self, rows: Rows) -> None:
+        """Ask for the memory that `finish` will touch, so that it arrives during the products."""
+        for _, destination in rows():
+            for access in self._epilogue.streamed:
+                for offset in range(0, self._stride, 64 // access.start.dtype.itemsize):
+                    access.at(destination, self._span[0] + offset).prefetch()
+
+    def take(self, tile: Tile) -> None:
+        tile.store(self._sums, self._stride)
+
+    def finish(self, rows: Rows) -> None:
+        first, width, tail = self._span
+        for offset, count in vectors(width, tail=tail):
+            with self._epilogue.column(self._part, first + offset, count) as finish:
+                for row, destination in rows():
+                    finish(destination, (self._sums + offset + row * self._stride).load())
+
+
+def real_rows(shape: TileShape, rows: Index, epilogue: Patch) -> Iterator[Index]:
+    """Those of a tile, if `rows` are left."""
+    block, extents = (shape.rows, 1), (least(rows, shape.rows), 1)
+    return (row for row, _ in within_block(block, extents, 2 * epilogue.formula.cost))
+
+
+def fitting_heights(shape: TileShape, rows: Index) -> Iterator[TileShape]:
+    """`shape` or, in a branch each, a shorter one where it covers the `rows` left."""
+    heights = sorted({shape.rows, *(height for height in (1, 2, 4) if height < shape.rows)})
+    for below, height in itertools.pairwise([0, *heights]):
+        with when(as_value(least(rows, shape.rows) - (below + 1)).within(height - below)):
+            yield shape._replace(rows=height)
+
+
+def strided_rows(rows: Sequence[Pointer], stride: Index) -> Callable[[Index, int], list[Pointer]]:
+    """The `left` of a tile whose rows advance by `stride` with each step."""
+    return lambda base, offset: [row + base * stride + offset * stride for row in rows]
+
+
+class Form(NamedTuple):
+    """A right operand of `columns`, for tiles of `vectors`. If `packed` it is `Pack`'s result."""
+
+    columns: int
+    vectors: int
+    packed: bool
+
+
+class Panels(NamedTuple):
+    """The right operand of products, as panels of `width` columns."""
+
+    start: Pointer
+    columns: Index
+    width: int
+    panel: Index
+    step: Index
+    """The stride along the depth."""
+
+    def span(self, panel: Index) -> tuple[Index, Index, int | None]:
+        """The first column of a panel, how many it has, and the `tail` of its vectors."""
+        first = panel * self.width
+        if isinstance(self.columns, int) and self.columns <= self.width:
+            return 0, self.columns, tail_of(self.columns)
+        whole = isinstance(self.columns, int) and self.columns % self.width == 0
+        return (
+            first,
+            self.width if whole else least(self.width, self.columns - first),
+            tail_of(self.columns),
+        )
+
+    def tiles(self, panel: Index, shape: TileShape) -> Iterator[Tile]:
+        """A tile of `shape` or, in a branch, a narrower one for a last panel that is not full."""
+        rest = self.columns % self.width if isinstance(self.columns, int) else 0
+        vectors = divide_up(rest, vector_lanes())
+        is_narrow = 0 < vectors < shape.vectors and shape.rows > 4
+        is_last = as_value(panel * self.width + self.width) > self.columns
+        with when(not is_narrow or ~is_last):
+            yield Tile(shape)
+        if is_narrow:
+            with when(is_last):
+                yield Tile(shape._replace(vectors=vectors))
+
+
+def panels(builder: Builder, matrix: Strided, form: Form) -> tuple[Panels, Strided]:
+    """`matrix` as panels, and what is left of it: its leading axes."""
+    columns, width, packed = form.columns, form.vectors * builder.target.lanes, form.packed
+    if not packed and (matrix.buffer is None or (columns > 1 and matrix.strides[-1] != 1)):
+        matrix = loops.copied(builder, matrix)
+    if not packed and columns % width:
+        matrix = loops.with_slack(builder, matrix)
+    rank = len(matrix.shape) - 2 - packed
+    strides = (
+        (runtime(matrix.strides[-3]), width)
+        if packed
+        else (width, builder.sized(matrix.strides[-2]))
+    )
+    leading = matrix._replace(shape=matrix.shape[:rank], strides=matrix.strides[:rank])
+    return Panels(matrix.address, builder.sized(columns), width, *strides), leading
+
+
+def runs_down(matrix: Tensor) -> bool:
+    """Whether `matrix` is a transposed view whose rows are not contiguous."""
+    operator = matrix.node.operator
+    return (
+        isinstance(operator, Transpose)
+        and operator.order[-1] != matrix.ndim - 1
+        and min(matrix.shape[-2:]) > 1
+    )
+
+
+@dataclass(frozen=True)
+class Pack(Native):
+    """[..., depth, columns] as [..., panels, depth, width], so that a tile reads in sequence."""
+
+    width: int
+
+    def infer(self, matrix: Tensor) -> Spec:
+        *batch, depth, columns = matrix.shape
+        return Spec((*batch, divide_up(columns, self.width), depth, self.width), matrix.dtype)
+
+    def lower(self, builder: Builder, matrix: Strided, packed: Strided) -> None:
+        *batch, depth, columns = matrix.shape
+        last = len(batch) + 1
+        sink = packed.transposed((*range(len(batch)), last, last - 1, last + 1))
+        whole, rest = divmod(columns, self.width)
+        # The columns past the last real one stay as they are: their sums are never stored.
+        for first, count, width in ((0, whole, self.width), (whole, 1, rest)):
+            start = first * self.width
+            source = matrix.sliced(along(matrix.shape, last, range(start, start + count * width)))
+            region = (*map(range, (*batch, depth)), range(first, first + count), range(width))
+            loops.copy(
+                builder, source.regrouped((*batch, depth, count, width)), sink.sliced(region)
+            )

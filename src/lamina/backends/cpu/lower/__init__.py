@@ -1,0 +1,1 @@
+"""From a schedule of kernels to the instructions of a plan."""

@@ -1,0 +1,398 @@
+"""From a scheduled graph to the instructions of a plan."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+
+import numpy as np
+
+from lamina.backends.cpu.builder import arena
+from lamina.backends.cpu.builder.buffers import FIRST_ARRAY, Buffer, Live, Strided, runtime
+from lamina.backends.cpu.builder.calls import Builder, Entry, Pause
+from lamina.backends.cpu.codegen.control import loop
+from lamina.backends.cpu.codegen.language import Index, Pointer, Value
+from lamina.backends.cpu.execute.plan import Workspace
+from lamina.backends.cpu.execute.walker import atomically
+from lamina.backends.cpu.kernels import indexing, schedule
+from lamina.backends.cpu.kernels.elementwise import loops
+from lamina.backends.cpu.kernels.elementwise.formula import LOAD, PRODUCED, Formula, Step, passing
+from lamina.backends.cpu.kernels.gemm.matmul import Product
+from lamina.backends.cpu.kernels.native import Epilogue, Native, Producer
+from lamina.backends.cpu.lower import overlap, repetition
+from lamina.backends.cpu.lower.spreading import spread
+from lamina.backends.cpu.passes.banding import BandedLoop
+from lamina.backends.cpu.passes.fusion import Group, fuse
+from lamina.backends.cpu.passes.hoisting import Recall
+from lamina.backends.cpu.passes.layout import Store, Stored
+from lamina.backends.cpu.passes.placement import (
+    Place,
+    last_reads,
+    with_placed_outputs,
+    with_placed_parts,
+)
+from lamina.backends.cpu.passes.recomputation import Later
+from lamina.backends.cpu.passes.slicing import Slices
+from lamina.backends.cpu.target import Target
+from lamina.ir import parameter
+from lamina.ir.context import Origin, Phase
+from lamina.ir.convert import ConvertBase
+from lamina.ir.dtypes import BOOL, INT
+from lamina.ir.graph import Graph, Node
+from lamina.ir.parameter import Parameter
+from lamina.ir.primitives.effects import Require
+from lamina.ir.primitives.elementwise import Cast, Elementwise
+from lamina.ir.primitives.host import HostCall
+from lamina.ir.primitives.indexing import FirstEqual, Gather, ReplaceRows, ScatterAdd
+from lamina.ir.primitives.leaves import Constant, Input, Iota
+from lamina.ir.primitives.movement import (
+    Broadcast,
+    Concatenate,
+    Pad,
+    Reshape,
+    Slice,
+    Transpose,
+    View,
+)
+from lamina.ir.primitives.reduction import Reduce
+from lamina.ir.recurrence.bodies import Body
+from lamina.ir.recurrence.loops import Loop, Schedule
+from lamina.ir.tensor import Tensor
+from lamina.memory import allocate
+
+_LOWERED = (
+    *(Constant, Iota, Stored, Recall, View, Elementwise, Cast, Reduce, Store),
+    *(Native, Concatenate, Pad, Gather, ScatterAdd, Require, HostCall, Place, Loop, Schedule),
+    *(FirstEqual, ReplaceRows, Later, Slices),
+)
+
+
+def _held(values: np.ndarray) -> Strided:
+    memory = allocate(values.shape, values.dtype)
+    memory[...] = values
+    return Strided.of(memory)
+
+
+def advance_versions(item: Value, addresses: Pointer, count: Index) -> None:
+    for index in loop(0, count):
+        atomically("add", addresses.follow(index, INT), 1)  # all models share the last
+
+
+def lower(graph: Graph, target: Target, fixed_extents: set[int], workspace: Workspace) -> Builder:
+    """The whole plan: computing, handing over the results, and only then committing."""
+    graph, first_output = with_placed_parts(graph), FIRST_ARRAY + len(graph.inputs)
+    builder = Builder(target, fixed_extents, first_output + len(graph.outputs))
+    builder.templates = workspace.templates
+    given = [_in_slot(tensor, slot) for slot, tensor in enumerate(graph.inputs, FIRST_ARRAY)]
+    lowering = Lowering(graph, builder, given)
+    arrays = lowering.convert(graph)
+    for slot, tensor in enumerate(graph.outputs, first_output):
+        array, sink = arrays[tensor], _in_slot(tensor, slot)
+        builder.origins, buffer = (tensor.node.origin,), array.buffer
+        if buffer and array.is_whole and not buffer.overread:
+            buffer.slot = slot  # computed where the caller wants it
+        else:
+            loops.copy(builder, array, sink)
+    builder.entries += lowering.commits
+    if lowering.assigned:
+        versions = [*(assigned.version for assigned in lowering.assigned), parameter.writes]
+        addresses = _held(np.array([version.ctypes.data for version in versions], INT)).address
+        builder.origins, count = (Origin(phase=Phase.UPDATE),), len(versions)
+        builder.launch(
+            advance_versions,
+            "advance versions",
+            1,
+            count,
+            addresses=addresses,
+            count=runtime(count),
+        )
+    return builder
+
+
+def _in_slot(tensor: Tensor, slot: int) -> Strided:
+    return Strided.over(Buffer(tensor.size * tensor.dtype.itemsize, slot), *tensor.spec)
+
+
+def _scheduled(body: Body) -> tuple[Graph, list[Node | Group]]:
+    graph = with_placed_outputs(with_placed_parts(body.graph), len(body.carries))
+    return graph, fuse(graph)
+
+
+def _lower_body(
+    builder: Builder, body: Body, given: list[Strided], wanted: list[Strided], live: Live | None
+) -> None:
+    graph, steps = body.derived(_scheduled)
+    lowering = Lowering(graph, builder, given, live)
+    wanted = [array._replace(live=live) for array in wanted]
+    lowering.wanted = dict(zip(graph.outputs, wanted, strict=True))
+    lowering.replaces = dict(zip(graph.outputs[len(body.outputs) :], body.carries, strict=True))
+    arrays = lowering.follow(steps)
+    for tensor, sink in zip(graph.outputs, wanted, strict=True):
+        if arrays[tensor] != sink:
+            loops.copy(builder, arrays[tensor], sink)
+
+
+def _lower_slices(
+    builder: Builder,
+    slices: Slices,
+    steps: list[Strided],
+    captured: list[Strided],
+    outputs: list[Strided],
+) -> None:
+    body, steps = slices.body, [x if x.buffer else loops.copied(builder, x) for x in steps]
+    with spread(builder, slices.grid, [*steps, *captured, *outputs]) as cell:
+        given, wanted = (
+            [cell.part(array, x.shape) for array, x in zip(*pair, strict=True)]
+            for pair in ((steps, body.steps), (outputs, body.outputs))
+        )
+        _lower_body(builder, body, [*given, *captured], wanted, None)
+
+
+class Lowering(ConvertBase[Strided]):
+    """Gives each tensor its place in memory, and records the kernels that fill those places."""
+
+    def __init__(
+        self, graph: Graph, builder: Builder, inputs: list[Strided], live: Live | None = None
+    ) -> None:
+        self.graph, self.builder, self.live = graph, builder, live
+        self.given = dict(zip(graph.inputs, inputs, strict=True))
+        self.wanted: dict[Tensor, Strided] = {}
+        """Where results should be computed."""
+        self.replaces: dict[Tensor, Tensor] = {}
+        """The input that such a result overwrites."""
+        self.parameters: dict[Parameter, Strided] = {}
+        self.assigned = [n.operator.parameter for n in graph.nodes if isinstance(n.operator, Store)]
+        self.changing = {id(assigned.storage) for assigned in self.assigned}
+        self.commits: list[Entry] = []
+
+    def can_convert(self, node: Node) -> bool:
+        if isinstance(node.operator, Input):
+            return node.outputs[0] in self.given
+        return isinstance(node.operator, _LOWERED)
+
+    def convert(self, graph: Graph) -> dict[Tensor, Strided]:
+        return self.follow(fuse(graph))
+
+    def follow(self, steps: list[Node | Group]) -> dict[Tensor, Strided]:
+        self.check(self.graph)
+        arrays: dict[Tensor, Strided] = {}
+        last = last_reads([step.inputs for step in steps]) if self.replaces else {}
+        is_outermost = self.builder.turn is None
+        ordered = overlap.overlapped(steps, self.builder.target) if is_outermost else steps
+        for number, step in enumerate(ordered):
+            if isinstance(step, overlap.Overlap):
+                self._overlap(step, arrays)
+            elif isinstance(step, Group):
+                for tensor in step.results:
+                    old = self.replaces.get(tensor)
+                    if old is not None and (last.get(old, 0) > number or step.reads_across(old)):
+                        del self.wanted[tensor]
+                arrays.update(self._group(step, arrays))
+            else:
+                self.builder.origins = (step.origin,)
+                outputs = self.convert_node(step, [arrays[tensor] for tensor in step.inputs])
+                arrays.update(zip(step.outputs, outputs, strict=True))
+        return arrays
+
+    def _begin(self, node: Node, inputs: list[Strided], outputs: list[Strided]) -> repetition.Run:
+        assert isinstance(node.operator, Loop)
+        overlap.compile_forks(self.builder.target)
+        lower_body = functools.partial(_lower_body, self.builder, node.operator.body)
+        return repetition.begin(self.builder, node, inputs, outputs, lower_body)
+
+    def _overlap(self, group: overlap.Overlap, arrays: dict[Tensor, Strided]) -> None:
+        runs = {}
+        for node in group.sources:
+            self.builder.origins = (node.origin,)
+            arrays.update({tensor: self._memory(tensor) for tensor in node.outputs})
+            inputs = [arrays[x if x in arrays else overlap.alias(x)] for x in node.inputs]
+            runs[node] = self._begin(node, inputs, [arrays[tensor] for tensor in node.outputs])
+        tasks = [([runs[node] for node in nodes], lag) for nodes, lag in group.tasks()]
+        overlap.record(self.builder, tasks)
+
+    def _memory(self, tensor: Tensor) -> Strided:
+        """Where `tensor` is to be computed."""
+        operator = tensor.node.operator
+        if isinstance(operator, Store):
+            return self._stored(operator.parameter)
+        if isinstance(operator, ReplaceRows):
+            table, users = tensor.node.inputs[0].node.operator, self.graph.users[tensor]
+            if isinstance(table, Stored) and all(
+                user and user.operator == Store(table.parameter) for user in users
+            ):
+                return self._stored(table.parameter)
+        if tensor in self.wanted:
+            return self.wanted[tensor]
+        if isinstance(operator, Place) and (join := self.graph.users[tensor][0]):
+            assert isinstance(join.operator, Concatenate)
+            regions = dict(zip(join.inputs, join.operator.regions(*join.inputs), strict=True))
+            whole = self.wanted[join.outputs[0]] = self._memory(join.outputs[0])
+            return whole.sliced(regions[tensor])
+        return Strided.empty(*tensor.spec)._replace(live=self.live)
+
+    def _stored(self, held: Parameter) -> Strided:
+        if held not in self.parameters:
+            self.parameters[held] = Strided.of(held.storage)
+        return self.parameters[held]
+
+    def convert_node(self, node: Node, inputs: list[Strided]) -> Sequence[Strided]:
+        match node.operator:
+            case Input():
+                return [self.given[node.outputs[0]]]
+            case Stored(held):
+                return [self._stored(held)]
+            case Recall(prepared):
+                return [Strided.of(prepared.memory)]
+            case Constant() as constant:
+                with np.errstate(over="ignore"):
+                    return [_held(constant.evaluate().astype(constant.dtype))]
+            case Iota(shape):
+                return [Strided.over(None, shape, INT)]
+            case Later():
+                return inputs
+            case Transpose(order):
+                return [inputs[0].transposed(order)]
+            case Broadcast(shape):
+                return [inputs[0].broadcast(shape)]
+            case Slice(region):
+                return [inputs[0].sliced(region)]
+            case Reshape(shape):
+                return [
+                    inputs[0].reshaped(shape)
+                    or loops.copied(self.builder, inputs[0]).regrouped(shape)
+                ]
+        outputs = [self._memory(tensor) for tensor in node.outputs]
+        self._compute(node, inputs, outputs)
+        return outputs
+
+    def _compute(self, node: Node, inputs: list[Strided], outputs: list[Strided]) -> None:
+        builder = self.builder
+        match node.operator:
+            case Producer() as producer:
+                result = outputs[0]
+                plain = Epilogue(
+                    passing(PRODUCED, result.dtype), [], [result.regrouped(_matrix(result.shape))]
+                )
+                producer.lower(builder, *inputs, plain, *outputs[1:])
+            case Native() as native:
+                native.lower(builder, *inputs, *outputs)
+            case Concatenate():
+                pass  # its parts are in place already
+            case BandedLoop() as banded:
+                repetition.repeat_in_bands(builder, self._begin(node, inputs, outputs), banded)
+            case Loop():
+                repetition.repeat(builder, self._begin(node, inputs, outputs))
+            case Slices() as slices:
+                steps, captured = node.arguments(inputs)
+                _lower_slices(builder, slices, steps, captured, outputs)
+            case Schedule() as sorting:
+                schedule.launch(builder, sorting, inputs[0], outputs)
+            case Pad(region, _):
+                loops.place(builder, inputs[0], region, outputs[0])
+            case Gather():
+                indexing.launch(builder, indexing.gather_rows, inputs[0], inputs[1], outputs[0])
+            case ScatterAdd():
+                indexing.launch(builder, indexing.scatter_rows, outputs[0], inputs[1], inputs[0])
+            case FirstEqual(count):
+                indexing.find_firsts(builder, count, inputs[0], outputs[0])
+            case ReplaceRows():
+                rows, positions = (loops.contiguous(builder, array) for array in inputs[1:])
+                in_place = outputs[0] is inputs[0]
+                if not in_place:
+                    loops.copy(builder, inputs[0], outputs[0])
+                with self._committing() if in_place else nullcontext():
+                    indexing.launch(builder, indexing.replace_rows, outputs[0], positions, rows)
+            case operator:
+                inputs = [loops.contiguous(builder, array) for array in inputs]
+                condition = inputs[0] if isinstance(operator, Require) else _held(np.ones((), BOOL))
+                description = "check" if isinstance(operator, Require) else f"Python: {operator}"
+                builder.entries.append(
+                    Entry(Pause(condition, node, inputs, outputs), description, builder.origins)
+                )
+
+    def _group(self, group: Group, arrays: dict[Tensor, Strided]) -> dict[Tensor, Strided]:
+        builder, formula, shape = self.builder, group.formula, group.shape
+        builder.origins = tuple(dict.fromkeys(group.origins))
+        sources = [arrays[x].broadcast(frame).regrouped(shape) for x, frame in group.sources]
+        results = {tensor: self._memory(tensor) for tensor in group.results}
+        folded = tuple(1 if axis in group.reduced else extent for axis, extent in enumerate(shape))
+        sinks = [
+            array.regrouped(folded if result.fold else shape)
+            for array, result in zip(results.values(), formula.results, strict=True)
+        ]
+        if shape and shape[-1] % builder.target.lanes == 0:  # a load would wait for a masked store
+            arena.offer(sources, sinks, [arrays[x] for x in group.inputs])
+        if producer := group.producer:
+            assert isinstance(producer.operator, Producer)
+            inputs = [arrays[tensor] for tensor in producer.inputs]
+            # Past its real rows, what a loop keeps belongs to other steps or to ended sequences.
+            exact = self.live and any(isinstance(y.node.operator, Place) for y in results)
+            fits = isinstance(producer.operator, Product) or not exact
+            if fits and (epilogue := _epilogue(group, producer.outputs[0], sources, sinks)):
+                others = {tensor: Strided.empty(*tensor.spec) for tensor in producer.outputs[1:]}
+                builder.origins = (producer.origin, *builder.origins)
+                producer.operator.lower(builder, *inputs, epilogue, *others.values())
+                return results | others
+            origins, builder.origins = builder.origins, (producer.origin,)
+            outputs = self.convert_node(producer, inputs)
+            builder.origins = origins
+            results = dict(zip(producer.outputs, outputs, strict=True)) | results
+            formula = _loading(formula, len(sources))
+            sources.append(outputs[0].regrouped(shape))
+        if isinstance(group.roots[0].operator, Store):
+            self._commit(formula, sources, sinks, shape)
+        else:
+            loops.run(builder, formula, sources, sinks, shape, group.reduced)
+        return results
+
+    def _commit(
+        self, formula: Formula, sources: list[Strided], sinks: list[Strided], shape: tuple[int, ...]
+    ) -> None:
+        """Write parameters in place. What another assignment could change first is copied ahead."""
+        builder = self.builder
+        sources = [
+            loops.copied(builder, x)
+            if x.buffer and id(x.buffer.memory) in self.changing and x not in sinks
+            else x
+            for x in sources
+        ]
+        if sources != sinks or formula != passing(LOAD, sinks[0].dtype):
+            with self._committing():
+                loops.run(builder, formula, sources, sinks, shape)
+
+    @contextmanager
+    def _committing(self) -> Iterator[None]:
+        computing, self.builder.entries = self.builder.entries, self.commits
+        yield
+        self.builder.entries = computing
+
+
+def _matrix(shape: tuple[int, ...]) -> tuple[int, int]:
+    return math.prod(shape[:-1]), shape[-1]
+
+
+def _epilogue(
+    group: Group, produced: Tensor, sources: list[Strided], sinks: list[Strided]
+) -> Epilogue | None:
+    """The group as an epilogue, if its arrays have rows and channels and it folds only rows."""
+    views = [
+        array.broadcast(group.shape).reshaped(_matrix(produced.shape))
+        for array in (*sources, *sinks)
+    ]
+    arrays = [view for view in views if view and (view.strides[1] in (0, 1) or view.buffer is None)]
+    if len(arrays) < len(views):
+        return None
+    sources, sinks = arrays[: len(sources)], arrays[len(sources) :]
+    if any(
+        result.fold and sink.strides[0]
+        for result, sink in zip(group.formula.results, sinks, strict=True)
+    ):
+        return None
+    return Epilogue(group.formula, sources, sinks)
+
+
+def _loading(formula: Formula, source: int) -> Formula:
+    """`formula`, reading from memory what it would have taken from its producer."""
+    return formula._replace(
+        steps=(Step(LOAD, (source,), formula.steps[0].dtype), *formula.steps[1:])
+    )

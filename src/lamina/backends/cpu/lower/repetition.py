@@ -1,0 +1,99 @@
+"""Loops in a plan: the instructions of a body, between two that step and branch."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from lamina.backends.cpu.builder.buffers import Buffer, Live, Runtime, Strided, runtime
+from lamina.backends.cpu.builder.calls import Branch, Builder, Entry
+from lamina.backends.cpu.kernels import schedule
+from lamina.backends.cpu.kernels.elementwise import loops
+from lamina.backends.cpu.kernels.schedule import Band, Cursor, Stretch
+from lamina.backends.cpu.lower.spreading import spread
+from lamina.backends.cpu.passes.banding import BandedLoop
+from lamina.ir.graph import Node
+from lamina.ir.recurrence.loops import Loop
+from lamina.ir.tensor import Tensor
+
+LowerBody = Callable[[list[Strided], list[Strided], Live | None], None]
+"""Records a body's kernels, given the arrays of its inputs and of its results."""
+
+
+class Run(NamedTuple):
+    """A loop with its arrays. `outputs` are packed, and the `carries` end as its final ones."""
+
+    node: Node
+    offsets: Strided
+    steps: list[Strided]
+    captured: list[Strided]
+    outputs: list[Strided]
+    carries: list[Strided]
+    lower: LowerBody
+
+
+def begin(
+    builder: Builder, node: Node, inputs: list[Strided], results: list[Strided], lower: LowerBody
+) -> Run:
+    """Record what must happen before a loop's first step."""
+    offsets, steps, initial, captured = node.arguments(inputs)
+    outputs, carries = node.structure.fill(results)
+    for source, carry in zip(initial, carries, strict=True):
+        loops.copy(builder, source, carry)
+    offsets, *steps = (loops.contiguous(builder, array) for array in (offsets, *steps))
+    return Run(node, offsets, steps, captured, outputs, carries, lower)
+
+
+def repeat_in_bands(builder: Builder, run: Run, loop: BandedLoop) -> None:
+    shared = [run.offsets, *run.steps, *run.captured, *run.outputs, *run.carries]
+    with spread(builder, (loop.bands,), shared) as cell:
+        carries = [cell.part(x, (x.shape[0] // loop.bands, *x.shape[1:])) for x in run.carries]
+        band = Band(cell.number, runtime(loop.body.rows or 1))
+        repeat(builder, run._replace(carries=carries), band=band)
+
+
+def repeat(
+    builder: Builder,
+    run: Run,
+    stretch: Stretch | None = None,
+    turns: int = 0,
+    band: Band | None = None,
+) -> None:
+    """Record all steps of a loop, or the `turns` of one `stretch`."""
+    loop = run.node.operator
+    assert isinstance(loop, Loop)
+    body, origins, count = loop.body, (run.node.origin,), run.offsets.size - 1
+    slots, turns = (builder.slot(), builder.slot()), turns or count
+    cursors: list[Cursor] = []
+
+    def current(array: Strided, tensor: Tensor) -> Strided:
+        if count == 1:
+            return array.regrouped(tensor.shape)
+        slot, size = builder.slot(), tensor.size * tensor.dtype.itemsize
+        cursors.append(Cursor(runtime(slot), array.address, runtime(size // (body.rows or 1))))
+        return Strided.over(Buffer(size, slot), *tensor.spec)
+
+    given = [*map(current, run.steps, body.steps), *run.carries, *run.captured]
+    wanted = [*map(current, run.outputs, body.outputs), *run.carries]
+
+    def advance(restart: bool) -> None:
+        builder.origins = origins
+        schedule.step(builder, restart, run.offsets, slots, stretch, cursors, loop.reverse, band)
+
+    advance(restart=True)
+    start = len(builder.entries)
+    outer, builder.turn = builder.turn, Runtime(0, slots[0])
+    run.lower(given, wanted, Live(slots[1], body.rows) if body.rows and body.rows > 1 else None)
+    builder.turn = outer
+    if count > 1:
+        advance(restart=False)
+        repeated = builder.entries[start:]
+        for entry in repeated:
+            entry.repeats *= turns
+        # Nothing that one step uses may be given away before the last step.
+        used = [buffer for entry in repeated for buffer in entry.action.buffers]
+        builder.entries.append(
+            Entry(Branch(slots[1], True, -len(repeated), used), "repeat", origins)
+        )
+    skip = Branch(slots[1], False, len(builder.entries) - start + 1, [])
+    if count > 1:
+        skip = skip._replace(buffers=used)
+    builder.entries.insert(start, Entry(skip, "skip if there is no step", origins))

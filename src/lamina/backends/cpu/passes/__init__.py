@@ -1,0 +1,1 @@
+"""The passes from a graph of primitives to a schedule of kernels."""

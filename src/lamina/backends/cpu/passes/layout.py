@@ -1,0 +1,150 @@
+"""The layout pass: it moves transpositions towards the outputs, where most cancel.
+
+Convolution wants its channels last. Once an operator's result is known as a transposed tensor,
+whatever follows works on the untransposed one, so a whole network stays channels-last. Parameters
+are stored in the order that their first reader asks for.
+"""
+
+from dataclasses import dataclass
+
+from lamina.backends.cpu.builder.buffers import matched_axes
+from lamina.ir import passes
+from lamina.ir.graph import Graph, Node, Operator
+from lamina.ir.parameter import Parameter
+from lamina.ir.primitives.effects import Assign
+from lamina.ir.primitives.elementwise import Cast, Elementwise
+from lamina.ir.primitives.leaves import Iota, Read
+from lamina.ir.primitives.movement import (
+    Broadcast,
+    Concatenate,
+    Pad,
+    Reshape,
+    Slice,
+    Transpose,
+    inverse,
+    permuted,
+    reshape,
+    transpose,
+)
+from lamina.ir.primitives.reduction import Reduce
+from lamina.ir.tensor import Shape, Spec, Tensor
+
+Order = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Stored(Operator):
+    """A parameter's memory, with its axes in their stored order."""
+
+    parameter: Parameter
+
+    def infer(self) -> Spec:
+        return Spec(self.parameter.storage.shape, self.parameter.dtype)
+
+
+@dataclass(frozen=True)
+class Store(Operator):
+    """`Assign`, with the axes in their stored order."""
+
+    parameter: Parameter
+
+    def infer(self, value: Tensor) -> Spec:
+        return value.spec
+
+
+def choose_layouts(graph: Graph) -> Graph:
+    for node in graph.nodes:
+        if isinstance(node.operator, Transpose):
+            _request(node.inputs[0], node.operator.order)
+    generated: set[Tensor] = set()
+
+    def rule(node: Node, inputs: list[Tensor]) -> Tensor | None:
+        operator = node.operator
+        if isinstance(operator, Read | Assign):
+            held = operator.parameter.settle(tuple(range(len(operator.parameter.shape))))
+            if isinstance(operator, Assign):
+                return Store(operator.parameter)(transpose(inputs[0], held))  # type: ignore[no-any-return]
+            return transpose(Stored(operator.parameter)(), inverse(held))
+        if isinstance(operator, Transpose):
+            return transpose(inputs[0], operator.order)
+        if isinstance(operator, Reshape):
+            return _reshaped(inputs[0], operator.shape)
+        shape = node.outputs[0].shape if node.outputs else ()
+        pointwise = isinstance(operator, Elementwise | Cast)
+        leaders = [
+            x
+            for x in inputs
+            if stored_order(x) and x.ndim == len(shape) and (x.shape == shape or not pointwise)
+        ]
+        if (
+            leaders
+            and (order := stored_order(leaders[0]))
+            and (moved := _permuted(operator, order))
+        ):
+            return transpose(
+                moved(*[_arranged(x, order, generated) for x in inputs]), inverse(order)
+            )
+        if isinstance(operator, Iota) or (
+            pointwise
+            and all(x in generated or x.size == 1 for x in inputs)
+            and node.outputs[0].size > 1
+        ):
+            result: Tensor = node.on(inputs)
+            generated.add(result)
+            return result
+        return None
+
+    return passes.simplify(graph.rewrite(rule))
+
+
+def _request(x: Tensor, order: Order) -> None:
+    """Ask that the parameter which `x` is, perhaps scaled, be stored in `order`."""
+    for source in x.node.inputs if isinstance(x.node.operator, Elementwise) else [x]:
+        if isinstance(read := source.node.operator, Read) and source.shape == x.shape:
+            read.parameter.settle(order)
+
+
+def stored_order(x: Tensor) -> Order | None:
+    """The transposition that turns `x` back into the tensor that it was transposed from."""
+    return inverse(x.node.operator.order) if isinstance(x.node.operator, Transpose) else None
+
+
+def _arranged(x: Tensor, order: Order, generated: set[Tensor], depth: int = 16) -> Tensor:
+    if x.ndim == 0:
+        return x
+    if x in generated and x.node.inputs and depth:  # made from indices alone: as cheap in any order
+        inputs = [_arranged(operand, order, generated, depth - 1) for operand in x.node.inputs]
+        return x.node.operator(*inputs)  # type: ignore[no-any-return]
+    return transpose(_reshaped(x, (1,) * (len(order) - x.ndim) + x.shape), order)
+
+
+def _permuted(operator: Operator, order: Order) -> Operator | None:
+    """What `operator` becomes when its inputs and result are transposed by `order`."""
+    match operator:
+        case Elementwise() | Cast():
+            return operator
+        case Reduce(function, axes):
+            return Reduce(function, tuple(sorted(order.index(axis) for axis in axes)))
+        case Concatenate(axis):
+            return Concatenate(order.index(axis))
+        case Broadcast(shape):
+            return Broadcast(permuted(shape, order))
+        case Slice(region):
+            return Slice(permuted(region, order))
+        case Pad(region, shape):
+            return Pad(permuted(region, order), permuted(shape, order))
+    return None
+
+
+def _reshaped(x: Tensor, shape: Shape) -> Tensor:
+    """`reshape`, keeping the transposition last if the axes that merge are neighbours in memory."""
+    order = stored_order(x)
+    if order is None or x.shape == shape or x.size == 0:
+        return reshape(x, shape)
+    stored = [axis for axis in order if x.shape[axis] != 1]
+    runs = sorted(matched_axes(x.shape, shape), key=lambda run: stored.index(run[0][0]))
+    if [axis for old, _ in runs for axis in old] != stored:
+        return reshape(x, shape)
+    moving = iter([axis for _, new in runs for axis in new])
+    new_order = tuple(axis if extent == 1 else next(moving) for axis, extent in enumerate(shape))
+    return transpose(reshape(x.node.inputs[0], permuted(shape, new_order)), inverse(new_order))

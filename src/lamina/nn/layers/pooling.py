@@ -1,0 +1,79 @@
+"""Maxima and averages over the windows of images."""
+
+from typing import Any
+
+from lamina import ir
+from lamina.ir.composites.spatial import Padding
+from lamina.ir.options import Pair
+from lamina.ir.tensor import Tensor
+from lamina.nn.layers.channels import ChannelLayer
+
+
+class _Pool(ChannelLayer):
+    def __init__(
+        self,
+        window: Pair | None,
+        *,
+        stride: Pair | None = None,
+        padding: Padding = 0,
+        ceil_mode: bool = False,
+        data_format: str | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name=name)
+        self.window, self.stride, self.padding = window, stride, padding
+        self.ceil_mode, self.data_format = ceil_mode, data_format
+        self.operator()
+
+    def _geometry(self) -> dict[str, Any]:
+        return {
+            "window": self.window,
+            "stride": self.stride,
+            "padding": self.padding,
+            "ceil_mode": self.ceil_mode,
+            "data_format": self.resolved_format,
+        }
+
+    def transform(self, x: Tensor) -> Any:
+        return self.operator()(self.images(x))
+
+
+class MaxPool(_Pool):
+    """The maximum of each window. `stride` defaults to `window`, and `window=None` is global."""
+
+    def operator(self) -> ir.SpatialMaxPooling:
+        return ir.SpatialMaxPooling(**self._geometry())
+
+
+class AvgPool(_Pool):
+    """The mean of each window, or without `divide` its sum. The geometry is that of `MaxPool`.
+
+    Padding counts towards the divisor if `count_include_pad`; ceil mode's overhang never does.
+    """
+
+    def __init__(
+        self,
+        window: Pair | None,
+        *,
+        stride: Pair | None = None,
+        padding: Padding = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+        divide: bool = True,
+        data_format: str | None = None,
+        name: str | None = None,
+    ) -> None:
+        self.count_include_pad, self.divide = count_include_pad, divide
+        super().__init__(
+            window,
+            stride=stride,
+            padding=padding,
+            ceil_mode=ceil_mode,
+            data_format=data_format,
+            name=name,
+        )
+
+    def operator(self) -> ir.SpatialAveragePooling:
+        return ir.SpatialAveragePooling(
+            **self._geometry(), count_include_pad=self.count_include_pad, divide=self.divide
+        )

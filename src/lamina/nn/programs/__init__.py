@@ -1,0 +1,1 @@
+"""Keeping compiled programs for as long as what they were traced from is unchanged."""

@@ -1,0 +1,1 @@
+"""What weights files and checkpoints hold."""

@@ -1,0 +1,1 @@
+"""The forms of training data, cut into batches."""

@@ -1,0 +1,1 @@
+"""The loop over epochs, and what it reports."""

@@ -1,0 +1,1 @@
+"""The graph of one training step, from the loss to the assignments."""

@@ -1,0 +1,1 @@
+"""The importers and the exporter."""
