@@ -65,7 +65,7 @@ def test_a_waiting_writer_does_not_block_the_call_that_it_waits_for():
     def detour(y):
         if loads == [None]:
             loads[0] = pool.submit(inner.load_state_dict, {"weight": np.zeros((3, 3))}, False)
-            while len(lm.ir.turns._queue) < 2:
+            while len(lm.ir.parameter_lock._queue) < 2:
                 pass
         return pool.submit(inner, y).result(PATIENCE)
 

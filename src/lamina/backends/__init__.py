@@ -20,11 +20,11 @@ from lamina.ir import context, dtypes, passes
 from lamina.ir.folding import fold_batch_norm, pool_first
 from lamina.ir.graph import Graph
 from lamina.ir.parameter import Parameter
+from lamina.ir.parameter_lock import Access
 from lamina.ir.precision import keep_precision
 from lamina.ir.primitives.effects import Assign
 from lamina.ir.primitives.leaves import Input, Read
 from lamina.ir.recurrence.scan import pruning
-from lamina.ir.turns import Claim
 from lamina.tables import Activity, Structure
 
 Executable: TypeAlias = Callable[..., list[np.ndarray]]
@@ -61,19 +61,19 @@ def compile_graph(graph: Graph, backend: str, workspace: Workspace) -> Executabl
         raise ArgumentError(f"backend must be 'cpu' or 'numpy', not {backend!r}")
     graph, noisy = primitive_form(graph)
 
-    claim = Claim(*(_parameters(graph, kind) for kind in (Read, Assign)))
+    access = Access(*(_parameters(graph, kind) for kind in (Read, Assign)))
 
     def interpret(*arrays: np.ndarray) -> list[np.ndarray]:
         precise = backend == "numpy" and any(array.dtype == dtypes.DOUBLE for array in arrays)
         try:
-            return claim.run(NumpyInterpreter(graph, arrays, precise, debugging.get()).run)
+            return access.run(NumpyInterpreter(graph, arrays, precise, debugging.get()).run)
         except MemoryError as error:
             raise memory.exhausted(error) from None
 
     executable: Executable = interpret
     if backend == "cpu" and not debugging.get():
         executable = plan = cpu.compile_graph(graph, workspace)
-        plan.claim = claim
+        plan.access = access
     return Noisy(executable) if noisy else executable
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from lamina.errors import ArgumentError, ShapeError, StateError, located
-from lamina.ir import dtypes, parameter, turns
+from lamina.ir import dtypes, parameter, parameter_lock
 from lamina.ir.parameter import Parameter
 from lamina.nn.parameters import faithful_cast
 from lamina.nn.record import Names, held_parameters, join, record_of, walk
@@ -78,8 +78,8 @@ def live_state(root: Layer) -> dict[str, np.ndarray]:
 
 def state_dict(root: Layer) -> dict[str, np.ndarray]:
     require_built(root)
-    claim = turns.Claim(held.parameter for held in held_parameters(root).values())
-    values = claim.run(lambda: {key: view.copy() for key, view in live_state(root).items()})
+    access = parameter_lock.Access(held.parameter for held in held_parameters(root).values())
+    values = access.run(lambda: {key: view.copy() for key, view in live_state(root).items()})
     return with_names(values, names) if (names := known_names(root)) else values
 
 
@@ -110,7 +110,7 @@ def load_state_dict(
     if values and held.keys().isdisjoint(values) and not any(pending.values()):
         raise _nothing_fits(values, [*held, *pending])
     fitted = {key: _fitted(key, values[key], held[key].parameter) for key in values if key in held}
-    turns.assign({held[key].parameter: value for key, value in fitted.items()})
+    parameter_lock.assign({held[key].parameter: value for key, value in fitted.items()})
     for path, layer in untraced.items():
         record = record_of(layer)
         waiting = pending[path] if strict else (record.pending or {}) | pending[path]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from lamina import ir
 from lamina.errors import ArgumentError
-from lamina.ir import context, turns
+from lamina.ir import context, parameter_lock
 from lamina.nn import locking, tracing
 from lamina.nn.layers.builtin import Builtin
 from lamina.tables import Activity
@@ -28,7 +28,7 @@ class _Untraced:
             context.setting(context.origin, context.Origin()),
             context.setting(tracing.findings, None),
             locking.unlocked(),
-            turns.paused(),
+            parameter_lock.paused(),
         ):
             return self.function(*arguments)
 

@@ -11,7 +11,7 @@ import numpy as np
 from lamina import backends
 from lamina.backends import Executable
 from lamina.errors import located
-from lamina.ir import changing, context, dtypes, parameter, turns
+from lamina.ir import changing, context, dtypes, parameter, parameter_lock
 from lamina.ir.collection import graphs_collected
 from lamina.ir.graph import Graph
 from lamina.ir.recurrence import bodies
@@ -177,7 +177,7 @@ class Programs:
                 executable = earlier and signature == earlier.signature and earlier.executable
                 executable = executable or backends.compile_graph(graph, backend, self._workspace)
         if values := constants.finish():
-            turns.assign(values)
+            parameter_lock.assign(values)
         if found.decisive:
             places = (i for i, x in enumerate(arrays) if any(x is y for y in found.decisive))
             self._decisive[structure] = tuple({*self._decisive.get(structure, ()), *places})

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from lamina.errors import LaminaError
-from lamina.ir import turns
+from lamina.ir import parameter_lock
 from lamina.ir.parameter import Parameter
 from lamina.nn import names, state
 from lamina.nn.layer import Layer, require_layer
@@ -38,9 +38,11 @@ def write_state(
     state.require_built(model)
     known = state.known_names(model)
     metadata = {NAMES: json.dumps(known)} if known else None
-    claim = turns.Claim([*(held.parameter for held in held_parameters(model).values()), *others])
+    access = parameter_lock.Access(
+        [*(held.parameter for held in held_parameters(model).values()), *others]
+    )
     with files.replacing(path) as file:
-        claim.run(lambda: files.dump(file, {**state.live_state(model), **more()}, metadata))
+        access.run(lambda: files.dump(file, {**state.live_state(model), **more()}, metadata))
 
 
 def load_weights(model: Layer, path: files.PathLike, strict: bool = True) -> Layer:

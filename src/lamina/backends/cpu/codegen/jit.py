@@ -15,7 +15,7 @@ from lamina.backends.cpu import target
 from lamina.backends.cpu.codegen import cache
 from lamina.backends.cpu.target import Machine
 from lamina.errors import StateError
-from lamina.ir import turns
+from lamina.ir import parameter_lock
 from lamina.machine import release_code
 
 T = TypeVar("T")
@@ -30,9 +30,9 @@ if hasattr(os, "register_at_fork"):
         before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
     )
     os.register_at_fork(  # this one's `before` runs first: a writer may yet need the lock
-        before=turns.pause_writers,
-        after_in_parent=lambda: turns.resume_writers(in_child=False),
-        after_in_child=lambda: turns.resume_writers(in_child=True),
+        before=parameter_lock.pause_writers,
+        after_in_parent=lambda: parameter_lock.resume_writers(in_child=False),
+        after_in_child=lambda: parameter_lock.resume_writers(in_child=True),
     )
 
 

@@ -22,9 +22,9 @@ from lamina.errors import located
 from lamina.ir import parameter
 from lamina.ir.graph import Node, Primitive
 from lamina.ir.parameter import Parameter
+from lamina.ir.parameter_lock import Access
 from lamina.ir.primitives.host import conformed
 from lamina.ir.tensor import Spec
-from lamina.ir.turns import Claim
 from lamina.memory import allocate
 from lamina.rounding import round_up
 
@@ -93,7 +93,7 @@ class Prepared:
         with parameter.copying:
             if (versions := self._source_versions()) != self._versions:
                 self._versions = None
-                self.plan._fill([self.memory], None)  # within the turn of the plan that needs it
+                self.plan._fill([self.memory], None)  # under the lock of the plan that needs it
                 self.plan.workspace.idle.clear()
                 self._versions = versions
 
@@ -123,7 +123,7 @@ class Plan:
         self.workspace = workspace
         self.is_parallel = sum(entry.cycles * entry.repeats for entry in entries) > WAKING_CYCLES
         self._wakes = self.is_parallel or any(each.plan.is_parallel for each in prepared)
-        self.claim = Claim()
+        self.access = Access()
         """The parameters that it uses. Whoever knows the graph sets this."""
         frame, uses = (
             round_up(8 * slots, memory.ALIGNMENT),
@@ -195,7 +195,7 @@ class Plan:
         """
         if self._wakes and not threads.pool.ready:
             threads.pool.start()
-        self.claim.run(self._fill, arrays, times)
+        self.access.run(self._fill, arrays, times)
 
     def _fill(self, arrays: list[np.ndarray], times: list[int] | None) -> None:
         if self.writes_seen != _writes[0]:

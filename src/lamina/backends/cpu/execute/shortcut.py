@@ -201,7 +201,7 @@ def shortcut_for(
     if (
         plan.is_parallel
         or plan.fences
-        or plan.claim.writes
+        or plan.access.writes
         or plan.arena_bytes > MOST_BYTES
         or len(parts) > MOST_PARTS
         or not all(isinstance(pause.node.operator, Require) for pause in pauses)
@@ -232,7 +232,7 @@ def shortcut_for(
         Head.PLAN: plan.address,
         Head.ARENA: arena.address,
         Head.BUSY: busy.ctypes.data,
-        Head.WRITES: parameter.writes.ctypes.data if plan.claim.touches else words([seen]),
+        Head.WRITES: parameter.writes.ctypes.data if plan.access.touches else words([seen]),
         Head.WRITES_SEEN: seen,
         Head.PART_COUNT: len(parts),
         Head.RESULT_COUNT: len(plan.results),
