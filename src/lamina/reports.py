@@ -18,8 +18,8 @@ from lamina.ir.options import whole
 from lamina.ir.primitives.effects import Assign
 from lamina.nn import inputs, tracing
 from lamina.nn.gradients import forward_backward_graph
-from lamina.nn.layer import Layer, require_layer
-from lamina.nn.record import held_parameters, record_of, walk
+from lamina.nn.layer import Layer, layers_of, require_layer
+from lamina.nn.record import held_parameters, record_of
 from lamina.tables import Activity
 
 
@@ -114,7 +114,7 @@ def profile(model: Layer, x: Activity, backward: bool = False, *, repeats: int =
     """
     repeats = whole(repeats, "repeats")
     kernels = timed(*_compiled(model, x, backward), repeats)
-    records = {record_of(layer): layer for _, layer in walk(model)}
+    records = {record_of(layer): layer for layer in layers_of(model).values()}
     spent: Counter[tuple[object, bool]] = Counter()
     for kernel in kernels:
         sharers = {

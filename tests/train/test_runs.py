@@ -14,7 +14,7 @@ from nn.comparison import normal
 
 import lamina as lm
 from lamina import nn
-from lamina.train.fit.history import Goal
+from lamina.train.objectives.tally import Goal
 
 X = normal(32, 3)
 Y = X.sum(1, keepdims=True)

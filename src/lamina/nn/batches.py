@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -18,11 +17,8 @@ from lamina.ir.options import whole
 from lamina.ir.primitives.movement import Transpose
 from lamina.ir.recurrence import Recurrence
 from lamina.nn import inputs, state, tracing
-from lamina.nn.record import walk
+from lamina.nn.record import BaseLayer, walk
 from lamina.tables import Activity
-
-if TYPE_CHECKING:
-    from lamina.nn.layer import Layer
 
 ROUNDING = 1e-4
 """How far, as a share of the largest result, another batch may move a sample's result."""
@@ -59,7 +55,7 @@ def batch_bounds(count: int, batch_size: int, *, lone_last: bool = True) -> list
     return [*range(0, max(count if lone_last or size == 1 else count - 1, 1), size), count]
 
 
-def predict(layer: Layer, x: Activity, batch_size: int) -> Activity:
+def predict(layer: BaseLayer, x: Activity, batch_size: int) -> Activity:
     """`layer(x)`, in batches if that gives the same."""
     samples = Samples(x, "x")
     bounds = batch_bounds(len(samples), batch_size)
@@ -81,7 +77,9 @@ def predict(layer: Layer, x: Activity, batch_size: int) -> Activity:
     return structure.fill(results)
 
 
-def _mixes_samples(layer: Layer, samples: Samples, results: list[np.ndarray], size: int) -> bool:
+def _mixes_samples(
+    layer: BaseLayer, samples: Samples, results: list[np.ndarray], size: int
+) -> bool:
     """Whether `size` samples from all over the data give other results when they meet."""
     rows = np.linspace(len(samples) - 1, 0, max(size, 2)).round().astype(int)
 
@@ -106,7 +104,7 @@ def _agree(firsts: list[np.ndarray], seconds: list[np.ndarray]) -> bool:
     return True
 
 
-def reads_first_axis_as_time(layer: Layer, example: Callable[[], Activity]) -> bool:
+def reads_first_axis_as_time(layer: BaseLayer, example: Callable[[], Activity]) -> bool:
     """Whether a time-major recurrence runs along the axis that batches are cut from."""
     if not any(getattr(each, "time_major", False) for _, each in walk(layer)):
         return False

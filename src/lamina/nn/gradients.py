@@ -16,8 +16,8 @@ from lamina.ir.primitives.elementwise import cast
 from lamina.ir.primitives.leaves import as_tensor, constant
 from lamina.ir.tensor import Tensor
 from lamina.nn import state, tracing
-from lamina.nn.layer import Layer
-from lamina.nn.record import Record, held_parameters, require_layer
+from lamina.nn.layer import Layer, require_layer
+from lamina.nn.record import Record, held_parameters
 from lamina.tables import Activity
 
 

@@ -8,7 +8,7 @@ import reprlib
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import FunctionType
-from typing import Any, ClassVar, Self
+from typing import Any, Self, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -27,8 +27,15 @@ from lamina.nn import batches, state, tracing
 from lamina.nn.parameters import Initializer, Regularizer, Reuse, check_regularizer, initial_value
 from lamina.nn.programs import bytecode
 from lamina.nn.programs.cache import Programs
-from lamina.nn.record import Record, held_parameters, layers_in, record_of, walk
-from lamina.nn.record import require_layer as require_layer
+from lamina.nn.record import (
+    BaseLayer,
+    Record,
+    check_layer,
+    held_parameters,
+    layers_in,
+    record_of,
+    walk,
+)
 from lamina.nn.summary import Summary, summarize
 from lamina.tables import Activity
 
@@ -36,15 +43,9 @@ from lamina.tables import Activity
 _tracing, _debugging, _latest = tracing.active.get, backends.debugging.get, Record.latest
 
 
-class Layer:
+class Layer(BaseLayer):
     """Maps one activity to another. Subclass it, and write `forward` on traced tensors."""
 
-    has_parameters: ClassVar[bool] = True
-    """False promises that `forward` never calls `get_parameter`, so there is nothing to build."""
-    takes_keys_in_order: ClassVar[bool] = False
-    """True says that `forward` reads a dict by position, so that other keys are an error."""
-
-    _record: Record
     _programs: Programs
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -60,10 +61,6 @@ class Layer:
 
     def __init__(self, *, name: str | None = None) -> None:
         self._record.name = name
-
-    def forward(self, x: Activity) -> Activity:
-        """The computation. It runs once per input shape and mode, on traced tensors."""
-        raise TraceError("this layer has no forward(self, x) method")
 
     def __call__(
         self, *inputs: Activity, mode: Mode | None = None, backend: str = "cpu", **named: Activity
@@ -153,10 +150,6 @@ class Layer:
     @property
     def layer_type(self) -> str:
         return type(self).__name__
-
-    def children(self) -> Iterator[tuple[str, Layer]]:
-        """The layers in this one's attributes, lists and dicts, each with its key."""
-        return layers_in(vars(self), "")
 
     def traced_options(self) -> list[object]:
         """The attributes that a built-in `forward` reads, and that may change in place."""
@@ -292,6 +285,16 @@ class Layer:
         title = f"{self.layer_type}({', '.join(filter(None, [self.describe(), *named]))})"
         children = [textwrap.indent(f"{key}: {child!r}", "  ") for key, child in self.children()]
         return "\n".join([title, *children])
+
+
+def require_layer(value: object) -> Layer:
+    check_layer(value)
+    return cast(Layer, value)
+
+
+def layers_of(root: object) -> dict[str, Layer]:
+    """`root` and the layers below it, by path."""
+    return cast(dict[str, Layer], dict(walk(require_layer(root))))
 
 
 def _is_built_in(kind: type) -> bool:

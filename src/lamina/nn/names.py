@@ -9,7 +9,7 @@ layer that has weights, so a new head starts without any.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -19,11 +19,8 @@ from lamina.ir.primitives.leaves import as_tensor
 from lamina.ir.tensor import Tensor
 from lamina.nn import inputs
 from lamina.nn.inputs import Classes, Columns
-from lamina.nn.record import Names, Record, record_of, walk
+from lamina.nn.record import BaseLayer, Names, Record, record_of, walk
 from lamina.tables import Activity, Structure
-
-if TYPE_CHECKING:
-    from lamina.nn.layer import Layer
 
 KEYS, COLUMNS, TARGET, CLASSES = "keys", "columns", "target ", "classes"
 
@@ -50,7 +47,7 @@ class Pairing:
         self._key_sets.update(map(frozenset, _dict_keys(structure)))
         return structure.fill(tensors)
 
-    def arranged(self, layer: Layer, x: Activity) -> Activity:
+    def arranged(self, layer: BaseLayer, x: Activity) -> Activity:
         """`x` in the order that `layer` knows."""
         if not (self._labels or self._key_sets):
             return x
@@ -197,7 +194,7 @@ def _dict_keys(structure: Structure) -> Iterator[tuple[Any, ...]]:
         yield from _dict_keys(child)
 
 
-def with_row_labels(root: Layer, x: Activity) -> Activity:
+def with_row_labels(root: BaseLayer, x: Activity) -> Activity:
     """`x`, with the index as columns for each series that is a row of a frame `root` knows."""
 
     def is_row(leaf: Any) -> bool:

@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from types import FunctionType
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, cast
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from lamina import tables
-from lamina.errors import ArgumentError
+from lamina.errors import ArgumentError, TraceError
 from lamina.ir.parameter import Parameter
-
-if TYPE_CHECKING:
-    from lamina.nn.layer import Layer
+from lamina.tables import Activity
 
 
 class Names(NamedTuple):
@@ -87,37 +84,44 @@ class Record:
         return self.step
 
 
-def record_of(layer: Layer) -> Record:
+class BaseLayer:
+    """A layer as tracing and saving see it. `Layer` builds its methods on those two."""
+
+    has_parameters: ClassVar[bool] = True
+    """False promises that `forward` never calls `get_parameter`, so there is nothing to build."""
+    takes_keys_in_order: ClassVar[bool] = False
+    """True says that `forward` reads a dict by position, so that other keys are an error."""
+
+    _record: Record
+    __call__: Callable[..., Activity]
+
+    def forward(self, x: Activity) -> Activity:
+        """The computation. It runs once per input shape and mode, on traced tensors."""
+        raise TraceError("this layer has no forward(self, x) method")
+
+    def children(self) -> Iterator[tuple[str, BaseLayer]]:
+        """The layers in this one's attributes, lists and dicts, each with its key."""
+        return layers_in(vars(self), "")
+
+
+def record_of(layer: BaseLayer) -> Record:
     record: Record = layer.__dict__["_record"]
     return record
 
 
 def is_layer(value: object) -> bool:
-    return isinstance(own_attributes(value).get("_record"), Record)
+    return issubclass(type(value), BaseLayer)
 
 
-def own_attributes(value: Any) -> dict[str, Any]:
-    """`vars(value)` or nothing, found without running any of the object's Python."""
-    lookup: Any = type(value).__getattribute__  # that of a `threading.local` is its own
-    try:
-        found = (object.__getattribute__ if type(lookup) is FunctionType else lookup)(
-            value, "__dict__"
-        )
-    except AttributeError:
-        return {}
-    return found if isinstance(found, dict) else {}
-
-
-def require_layer(value: Any) -> Layer:
+def check_layer(value: object) -> None:
     if not is_layer(value):
         hint = f"; did you mean {value.__name__}()?" if isinstance(value, type) else ""
         raise ArgumentError(f"expected a layer, but got {value!r}{hint}")
-    return cast("Layer", value)
 
 
 def layers_in(
     value: Any, path: str, depth: int = 0, seen: set[int] | None = None
-) -> Iterator[tuple[str, Layer]]:
+) -> Iterator[tuple[str, Any]]:
     """The layers in an attribute's value, each with the attribute names and positions to it."""
     seen = set() if seen is None else seen  # a table may hold itself
     if tables.is_table(value) and depth < tables.MAX_DEPTH and id(value) not in seen:
@@ -132,13 +136,13 @@ def join(prefix: str, key: str) -> str:
     return f"{prefix}.{key}" if prefix and key else prefix or key
 
 
-def walk(root: Layer, repeats: bool = False) -> Iterator[tuple[str, Layer]]:
+def walk(root: BaseLayer, repeats: bool = False) -> Iterator[tuple[str, BaseLayer]]:
     """`root` and the layers below it with their paths, parents first.
 
     A layer that is used twice appears only at its first path, unless `repeats`.
     """
     seen: set[Record] = set()
-    stack: list[tuple[str, Layer, frozenset[Record]]] = [("", root, frozenset())]
+    stack: list[tuple[str, BaseLayer, frozenset[Record]]] = [("", root, frozenset())]
     while stack:
         path, layer, ancestors = stack.pop()
         record = record_of(layer)
@@ -165,7 +169,7 @@ class Held:
         return self.parameter.trainable and not self.record.is_frozen(self.name)
 
 
-def held_parameters(root: Layer) -> dict[str, Held]:
+def held_parameters(root: BaseLayer) -> dict[str, Held]:
     """Every parameter at or below `root`, keyed as in a state dict."""
     first: dict[Parameter, tuple[str, Held]] = {}  # a GraphLayer shares its model's parameters
     for path, layer in walk(root):

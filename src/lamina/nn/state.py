@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -12,10 +12,7 @@ from lamina.errors import ArgumentError, ShapeError, StateError, located
 from lamina.ir import dtypes, parameter, parameter_lock
 from lamina.ir.parameter import Parameter
 from lamina.nn.parameters import faithful_cast
-from lamina.nn.record import Names, held_parameters, join, record_of, walk
-
-if TYPE_CHECKING:
-    from lamina.nn.layer import Layer
+from lamina.nn.record import BaseLayer, Names, held_parameters, join, record_of, walk
 
 
 class NamedState(dict[str, np.ndarray]):
@@ -34,11 +31,11 @@ def with_names(values: Mapping[str, Any], names: dict[str, tuple[Names, ...]]) -
     return named
 
 
-def known_names(root: Layer) -> dict[str, tuple[Names, ...]]:
+def known_names(root: BaseLayer) -> dict[str, tuple[Names, ...]]:
     return {path: names for path, layer in walk(root) if (names := record_of(layer).names)}
 
 
-def unbuilt_layers(root: Layer) -> dict[str, Layer]:
+def unbuilt_layers(root: BaseLayer) -> dict[str, BaseLayer]:
     """The layers, by path, that the next call may give parameters.
 
     A child that a traced parent did not call, such as a head for training only, is not waited for.
@@ -47,7 +44,7 @@ def unbuilt_layers(root: Layer) -> dict[str, Layer]:
     return {path: layer for path, layer in _untraced(root).items() if record_of(layer) not in idle}
 
 
-def _untraced(root: Layer) -> dict[str, Layer]:
+def _untraced(root: BaseLayer) -> dict[str, BaseLayer]:
     return {
         path: layer
         for path, layer in walk(root)
@@ -59,7 +56,7 @@ def within(path: str, prefix: str) -> bool:
     return not prefix or path == prefix or path.startswith(prefix + ".")
 
 
-def require_built(root: Layer) -> None:
+def require_built(root: BaseLayer) -> None:
     for path, layer in unbuilt_layers(root).items():
         raise StateError(
             f"{label(path, layer)} has no parameters yet, because their sizes come from the "
@@ -67,7 +64,7 @@ def require_built(root: Layer) -> None:
         )
 
 
-def live_state(root: Layer) -> dict[str, np.ndarray]:
+def live_state(root: BaseLayer) -> dict[str, np.ndarray]:
     """Views of the parameters, and what was loaded for those that do not exist yet."""
     with parameter.copying:
         found = {key: held.parameter.view for key, held in held_parameters(root).items()}
@@ -76,14 +73,14 @@ def live_state(root: Layer) -> dict[str, np.ndarray]:
     return found
 
 
-def state_dict(root: Layer) -> dict[str, np.ndarray]:
+def state_dict(root: BaseLayer) -> dict[str, np.ndarray]:
     require_built(root)
     access = parameter_lock.Access(held.parameter for held in held_parameters(root).values())
     values = access.run(lambda: {key: view.copy() for key, view in live_state(root).items()})
     return with_names(values, names) if (names := known_names(root)) else values
 
 
-def label(path: str, layer: Layer) -> str:
+def label(path: str, layer: BaseLayer) -> str:
     """How messages name a layer."""
     name = record_of(layer).name
     kind = f"{type(layer).__name__} {name!r}" if name else type(layer).__name__
@@ -91,7 +88,7 @@ def label(path: str, layer: Layer) -> str:
 
 
 def load_state_dict(
-    root: Layer, state: Mapping[str, Any], strict: bool, source: str | None = None
+    root: BaseLayer, state: Mapping[str, Any], strict: bool, source: str | None = None
 ) -> None:
     if not isinstance(state, Mapping):
         raise ArgumentError(f"a state dict maps keys to arrays, but got {type(state).__name__}")
@@ -121,7 +118,7 @@ def load_state_dict(
         _take_names(root, state)
 
 
-def _take_names(root: Layer, state: NamedState) -> None:
+def _take_names(root: BaseLayer, state: NamedState) -> None:
     """Names belong to weights, so a layer that got none of those keeps its own."""
     loaded = {str(key).rpartition(".")[0] for key in state}
     for path, layer in walk(root):
@@ -163,7 +160,7 @@ def check_keys(
         raise ShapeError(f"the state dict does not fit: {'; '.join(problems)}")
 
 
-def check_pending(layers: Mapping[str, Layer]) -> None:
+def check_pending(layers: Mapping[str, BaseLayer]) -> None:
     """Hold what was loaded into layers before they were built against what they now have."""
     shapes, values = {}, {}
     for path, layer in layers.items():
@@ -191,7 +188,7 @@ def check_pending(layers: Mapping[str, Layer]) -> None:
         raise
 
 
-def set_frozen(root: Layer, prefixes: tuple[str, ...], frozen: bool) -> None:
+def set_frozen(root: BaseLayer, prefixes: tuple[str, ...], frozen: bool) -> None:
     layers = dict(walk(root, repeats=True))
     unbuilt = {record_of(layer) for layer in _untraced(root).values()}
     whole, single = [], []

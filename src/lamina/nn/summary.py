@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from lamina import tables
 from lamina.nn import state, tracing
-from lamina.nn.record import held_parameters, record_of, walk
+from lamina.nn.record import BaseLayer, held_parameters, record_of, walk
 from lamina.tables import Activity
-
-if TYPE_CHECKING:
-    from lamina.nn.layer import Layer
 
 
 class Row(NamedTuple):
@@ -51,7 +48,7 @@ class Summary:
         return "\n".join([lines[0], rule, *lines[1:], rule, total])
 
 
-def summarize(model: Layer, x: Activity) -> Summary:
+def summarize(model: BaseLayer, x: Activity) -> Summary:
     graph = tracing.trace(model, x)
     assert isinstance(graph, tracing.TracedGraph)
     held = held_parameters(model).values()

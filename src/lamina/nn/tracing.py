@@ -9,12 +9,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from lamina import errors, memory, tables
-from lamina.backends import prepare
+from lamina.backends import Workspace, compile_graph, prepare
 from lamina.errors import ArgumentError, LaminaError, ShapeError, StateError, TraceError, located
 from lamina.ir import context, dtypes
 from lamina.ir.context import Mode, Origin
@@ -27,11 +26,8 @@ from lamina.nn import inputs, locking, state
 from lamina.nn.inputs import is_number_list as is_number_list
 from lamina.nn.names import Pairing
 from lamina.nn.parameters import Regularizer, Reuse
-from lamina.nn.record import Record, held_parameters, record_of, require_layer, walk
+from lamina.nn.record import BaseLayer, Record, check_layer, held_parameters, record_of, walk
 from lamina.tables import Activity
-
-if TYPE_CHECKING:
-    from lamina.nn.layer import Layer
 
 
 @dataclass
@@ -53,10 +49,10 @@ findings: ContextVar[Findings | None] = ContextVar("findings", default=None)
 class Trace:
     """One run of a model's `forward`."""
 
-    def __init__(self, root: Layer) -> None:
+    def __init__(self, root: BaseLayer) -> None:
         self.root = root
         self.paths = {record_of(layer): path for path, layer in walk(root)}
-        self.visited: dict[Record, Layer] = {}
+        self.visited: dict[Record, BaseLayer] = {}
         self.results: dict[Record, Activity] = {}
         self.used: set[Parameter] = set()
         self.mode_reader: str | None = None
@@ -72,7 +68,7 @@ class Trace:
         self._created: dict[tuple[Record, str], None] = {}
         self._requested: dict[Record, set[str]] = {}
 
-    def call(self, layer: Layer, x: Activity, mode: Mode | None) -> Activity:
+    def call(self, layer: BaseLayer, x: Activity, mode: Mode | None) -> Activity:
         record = record_of(layer)
         self.visited[record] = layer
         self._requested[record] = set()
@@ -105,7 +101,7 @@ class Trace:
 
     def parameter(
         self,
-        layer: Layer,
+        layer: BaseLayer,
         name: str,
         spec: Spec,
         reuse: Reuse,
@@ -164,25 +160,26 @@ class Trace:
             record.revise()  # a model that a NumpyLayer called meanwhile may have used it
 
 
-def origin_in(layer: Layer, path: str) -> Origin:
+def origin_in(layer: BaseLayer, path: str) -> Origin:
     """The origin of the nodes that `layer` records now."""
     # A layer keeps its programs, so they must not keep it: a cycle would delay freeing its weights.
     owner = None if findings.get() else layer
     return Origin(owner, state.label(path, layer), context.origin.get().phase)
 
 
-def note_evaluated(layer: Layer) -> None:
+def note_evaluated(layer: BaseLayer) -> None:
     """If a program is being traced, it holds only until the parameters of `layer` change."""
     if active.get() is not None and (found := findings.get()):
         found.evaluated += [held.parameter for held in held_parameters(layer).values()]
 
 
 @contextmanager
-def tracing(root: Layer, mode: Mode) -> Iterator[Trace]:
+def tracing(root: BaseLayer, mode: Mode) -> Iterator[Trace]:
     """Within this, layers of `root` take traced tensors. If it fails, `root` is as it was."""
     if not isinstance(mode, Mode):
         raise ArgumentError(f"mode must be an lm.Mode, not {mode!r}")
-    current = Trace(require_layer(root))
+    check_layer(root)
+    current = Trace(root)
     with locking.locked(current.paths.keys()):
         try:
             with context.setting(active, current), context.setting(context.mode, mode):
@@ -250,7 +247,7 @@ class TracedGraph(Graph):
         self.trace = trace
 
 
-def trace(layer: Layer, x: Activity, mode: Mode = Mode.INFERENCE) -> Graph:
+def trace(layer: BaseLayer, x: Activity, mode: Mode = Mode.INFERENCE) -> Graph:
     """The graph of `layer` on inputs like `x`. It reads the layer's live parameters."""
     with tracing(layer, mode) as current, located(state.label("", layer)):
         given = placeholders(x)
@@ -262,3 +259,8 @@ def read_only(graph: Graph) -> Graph:
     graph = prepare(graph)
     checks = [effect for effect in graph.effects if not isinstance(effect.node.operator, Assign)]
     return graph.replacing(graph.result, checks)
+
+
+def computed(tensor: Tensor) -> np.ndarray:
+    """The value of a tensor that depends on no input."""
+    return compile_graph(Graph([], tensor), "numpy", Workspace())()[0]

@@ -97,7 +97,7 @@ def _listed(names: Sequence[str], others: Sequence[str]) -> str:
 def _input_names(model: Layer | None) -> list[str]:
     """What an imported model calls its inputs."""
     while type(model) is Compose or type(model) is Map:
-        model = next(model.children())[1]
+        model = model.layer if isinstance(model, Map) else model[0]
     if isinstance(model, TorchModule):
         return [*model._inputs]
     ports: Any = getattr(model, "inputs", None)  # OnnxModel cannot be imported without onnx

@@ -14,7 +14,7 @@ from pyspark.ml.param.shared import (
 
 from lamina.errors import ArgumentError
 from lamina.ir.options import is_whole, real, whole
-from lamina.nn.record import require_layer
+from lamina.nn.layer import require_layer
 from lamina.spark.features import is_nested
 from lamina.spark.rows import ANY_LENGTH
 from lamina.train.objectives.measures import named

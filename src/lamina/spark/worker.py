@@ -34,9 +34,9 @@ from lamina.train.checkpoints import snapshots
 from lamina.train.checkpoints.folder import Checkpoints
 from lamina.train.data.sources import Batch, Epoch
 from lamina.train.fit.fitting import Fitting
-from lamina.train.fit.history import Goal, History, scalars
+from lamina.train.fit.history import History
 from lamina.train.objectives.measures import Measure
-from lamina.train.objectives.tally import Results
+from lamina.train.objectives.tally import Goal, Results, scalars
 from lamina.train.optimization.optim import Optimizer
 from lamina.train.step.graphs import Measures
 from lamina.train.step.learner import Learner

@@ -18,9 +18,9 @@ from lamina.train.data import sources
 from lamina.train.data.images import ImageFolder
 from lamina.train.data.streams import Shuffler
 from lamina.train.fit import fitting, stopping
-from lamina.train.fit.history import Goal, History
+from lamina.train.fit.history import History
 from lamina.train.objectives.measures import Measure, is_traceable, named
-from lamina.train.objectives.tally import Results
+from lamina.train.objectives.tally import Goal, Results
 from lamina.train.optimization.optim import Optimizer
 from lamina.train.step.graphs import Measures
 from lamina.train.step.learner import Learner, Purpose

@@ -8,7 +8,7 @@ import numpy as np
 from lamina.errors import ArgumentError, ShapeError, located
 from lamina.ir.options import real
 from lamina.nn import state
-from lamina.nn.layer import Layer, require_layer
+from lamina.nn.layer import Layer, layers_of, require_layer
 from lamina.nn.record import held_parameters, record_of, walk
 
 
@@ -57,7 +57,7 @@ def get_named_modules(model: Layer) -> dict[str, Layer]:
     """
     return {
         layer.name if record_of(layer).name or not path else f"{layer.layer_type}@{path}": layer
-        for path, layer in walk(require_layer(model))
+        for path, layer in layers_of(model).items()
     }
 
 

@@ -213,7 +213,7 @@ def _shape_readers(graph: ir.Graph) -> Iterator[str]:
             yield str(node)
 
 
-def _adapts(layer: Layer) -> bool:
+def _adapts(layer: object) -> bool:
     if isinstance(layer, GraphLayer) and layer._shape_reader is not None:
         return False
     return type(layer).__module__.startswith("lamina.nn.") and not isinstance(layer, Map)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,11 +17,8 @@ from lamina.ir.graph import Graph
 from lamina.ir.recurrence import bodies
 from lamina.nn import inputs, locking, names, state, tracing
 from lamina.nn.programs.validity import Validity, require_repeatable
-from lamina.nn.record import record_of, walk
+from lamina.nn.record import BaseLayer, record_of, walk
 from lamina.tables import Activity, Structure
-
-if TYPE_CHECKING:
-    from lamina.nn.layer import Layer
 
 CAPACITY = 64
 """How many programs one cache keeps. They share their working memory."""
@@ -59,7 +56,7 @@ class Programs:
         self._bodies: dict[Hashable, bodies.Body] = {}
         self._latest: tuple[object, int] | None = None
         self._workspace = backends.Workspace()
-        self._users: weakref.WeakKeyDictionary[Programs, weakref.ref[Layer]] | None = None
+        self._users: weakref.WeakKeyDictionary[Programs, weakref.ref[BaseLayer]] | None = None
         """In a layer's own cache: all caches that have traced the layer, each with its model."""
         self.validity: Validity | None = None
         """What all of the programs rest on."""
@@ -75,7 +72,7 @@ class Programs:
 
     def run(
         self,
-        root: Layer,
+        root: BaseLayer,
         purpose: Hashable,
         record: Callable[[Activity], Graph],
         x: Activity,
@@ -104,7 +101,7 @@ class Programs:
 
     def find(
         self,
-        root: Layer,
+        root: BaseLayer,
         purpose: Hashable,
         record: Callable[[Activity], Graph],
         x: Activity,
@@ -144,7 +141,7 @@ class Programs:
 
     def _make(
         self,
-        root: Layer,
+        root: BaseLayer,
         key: Hashable,
         record: Callable[[Activity], Graph],
         structure: Structure,
@@ -194,11 +191,11 @@ class Programs:
                 peer.validity = before.after_tracing([model, *peer._functions()], ())
         return program
 
-    def _meet_peers(self, root: Layer) -> dict[Programs, Layer]:
+    def _meet_peers(self, root: BaseLayer) -> dict[Programs, BaseLayer]:
         """The other caches that have traced a layer of `root`, each with its model."""
-        peers: dict[Programs, weakref.ref[Layer]] = {}
+        peers: dict[Programs, weakref.ref[BaseLayer]] = {}
         for _, layer in walk(root):
-            own = layer._programs
+            own: Programs = vars(layer)["_programs"]
             own._users = own._users or weakref.WeakKeyDictionary()
             own._users[self] = weakref.ref(root)
             peers.update(own._users)

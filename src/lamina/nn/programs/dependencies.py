@@ -49,8 +49,8 @@ from lamina.ir.parameter import Parameter
 from lamina.ir.tensor import Tensor
 from lamina.nn.programs import bytecode, guards
 from lamina.nn.programs.bytecode import Action, Scope, Step
-from lamina.nn.programs.guards import MISSING, SCALARS, Guard
-from lamina.nn.record import Record, is_layer, layers_in, own_attributes, record_of
+from lamina.nn.programs.guards import MISSING, SCALARS, Guard, own_attributes
+from lamina.nn.record import Record, is_layer, layers_in, record_of
 
 _FIXED = frozenset(["lamina", "numpy", "pandas", "scipy", "torch", *sys.stdlib_module_names])
 """The packages whose code is never searched, and whose variables are taken as constant."""

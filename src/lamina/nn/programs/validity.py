@@ -7,7 +7,7 @@ import random
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -19,10 +19,7 @@ from lamina.nn import state
 from lamina.nn.programs import guards
 from lamina.nn.programs.dependencies import Dependencies
 from lamina.nn.programs.guards import Guard
-from lamina.nn.record import Record
-
-if TYPE_CHECKING:
-    from lamina.nn.layer import Layer
+from lamina.nn.record import BaseLayer, Record
 
 COSTLY_BYTES = 1 << 24
 """Comparing so much takes most of a millisecond."""
@@ -91,7 +88,9 @@ class Validity:
         return now
 
 
-def require_repeatable(root: Layer, record: Callable[[], Graph], generators: Sequence[Any]) -> None:
+def require_repeatable(
+    root: BaseLayer, record: Callable[[], Graph], generators: Sequence[Any]
+) -> None:
     """Refuse Python's random numbers and the clock, which a program would repeat for ever.
 
     They may well serve as initial values, so only a difference between two traces tells.

@@ -13,11 +13,9 @@ from lamina import randomness
 from lamina.errors import DamagedFileError, FileError, StateError
 from lamina.nn.record import held_parameters, record_of, walk
 from lamina.train.checkpoints.weights import TRAINER, load_arrays, write_state
-from lamina.train.fit.history import Goal, Standing
-from lamina.train.objectives.tally import Results
+from lamina.train.objectives.tally import Goal, Results, Standing
 from lamina.train.optimization.schedules import plateau_in
-from lamina.train.step import steps
-from lamina.train.step.learner import Learner
+from lamina.train.step.learner import Learner, share_counter
 from lamina.train.step.updates import Saved, Updates
 from lamina.train.storage import files
 
@@ -132,7 +130,7 @@ def restore(learner: Learner, path: Path) -> Position:
     learner.programs.clear()
     updates.loaded = {key: Saved(*saved) for key, saved in record["state"].items()}
     updates.steps.assign(record["optimizer_steps"])
-    steps.share_counter(learner.model).assign(record["model_steps"])
+    share_counter(learner.model).assign(record["model_steps"])
     learner.seed.assign(record["noise_seed"])
     randomness.generator().bit_generator.state = record["generator"]
     if (plateau := plateau_in(optimizer.lr)) and record["plateau"]:

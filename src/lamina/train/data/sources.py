@@ -1,12 +1,15 @@
 """The forms in which `fit` and `evaluate` take data, each as the batches of an epoch."""
 
+import contextvars
 import itertools
 import mmap
 import operator
+import queue
+import threading
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -18,7 +21,6 @@ from lamina.nn.batches import Samples, batch_bounds, reads_first_axis_as_time
 from lamina.nn.layer import Layer
 from lamina.tables import Activity
 from lamina.train.data.images import ImageFolder
-from lamina.train.data.prefetch import prefetched
 
 Batch: TypeAlias = tuple[Activity, Activity]
 
@@ -254,3 +256,37 @@ def _pairs(batches: Iterator[Any], skipped: int) -> Generator[Batch, None, None]
 
 def _is_pair(value: Any) -> bool:
     return isinstance(value, tuple | list) and len(value) == 2
+
+
+T = TypeVar("T")
+
+AHEAD = 2
+
+
+def prefetched(items: Iterator[T]) -> Generator[T, None, None]:
+    """`items` and their errors, in order, computed on another thread. Closing it ends that."""
+    ready: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
+    room, closed = threading.Semaphore(AHEAD), threading.Event()
+
+    def produce() -> None:
+        try:
+            while room.acquire() and not closed.is_set():
+                ready.put((next(items), None))
+        except BaseException as error:
+            ready.put((None, error))
+
+    # A daemon, since a source that is stuck must not keep the process from ending.
+    run = contextvars.copy_context().run
+    threading.Thread(target=run, args=[produce], name="lamina-prefetch", daemon=True).start()
+    try:
+        while True:
+            item, error = ready.get()
+            if isinstance(error, StopIteration):
+                return
+            if error is not None:
+                raise error
+            room.release()
+            yield item
+    finally:
+        closed.set()
+        room.release()

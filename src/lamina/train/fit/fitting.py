@@ -20,12 +20,11 @@ from lamina.train.checkpoints.snapshots import Position
 from lamina.train.data.sources import Batch, Epoch, Source
 from lamina.train.data.streams import Checksums, Shuffler
 from lamina.train.fit import stopping
-from lamina.train.fit.history import Goal, History, scalars
+from lamina.train.fit.history import History
 from lamina.train.fit.interruptions import Interruptions
-from lamina.train.fit.logs import EventLog
-from lamina.train.fit.progress import Progress
+from lamina.train.fit.progress import EventLog, Progress
 from lamina.train.objectives.measures import ratio
-from lamina.train.objectives.tally import Results, Tally
+from lamina.train.objectives.tally import Goal, Results, Tally, scalars
 from lamina.train.optimization.schedules import plateau_in
 from lamina.train.step.learner import Learner, Purpose
 

@@ -3,48 +3,14 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, NamedTuple
-
-import numpy as np
+from typing import TYPE_CHECKING
 
 from lamina.errors import ArgumentError, StateError, needs_extra
-from lamina.train.objectives.tally import Results
+from lamina.train.objectives.tally import Results, scalars
 from lamina.train.storage import files
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-
-def scalars(results: Results) -> dict[str, float]:
-    """`results` without the arrays among them."""
-    return {name: float(value) for name, value in results.items() if np.isscalar(value)}  # type: ignore[arg-type]
-
-
-class Goal(NamedTuple):
-    """The result by which epochs are compared."""
-
-    name: str
-    sign: int
-    """1 where lower is better, and -1 where higher is."""
-
-    def cost(self, results: Results) -> float:
-        value = self.sign * scalars(results).get(self.name, math.nan)
-        return math.inf if math.isnan(value) else value
-
-
-class Standing(NamedTuple):
-    """The first epoch with the best result so far."""
-
-    goal: Goal
-    epoch: int
-    cost: float
-    since: int
-    """How many epochs there were when it was measured. Patience counts from there."""
-
-    @classmethod
-    def of(cls, goal: Goal, history: list[Results]) -> Standing:
-        cost, epoch = min((goal.cost(results), epoch) for epoch, results in enumerate(history))
-        return cls(goal, epoch, cost, epoch + 1)
 
 
 class History(list[Results]):

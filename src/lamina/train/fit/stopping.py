@@ -14,8 +14,7 @@ from lamina.nn.layer import Layer
 from lamina.nn.state import live_state
 from lamina.train.checkpoints.snapshots import Position
 from lamina.train.data.images import ImageFolder
-from lamina.train.fit.history import Goal, Standing
-from lamina.train.objectives.tally import Results
+from lamina.train.objectives.tally import Goal, Results, Standing
 from lamina.train.optimization.schedules import plateau_in
 from lamina.train.step.learner import Learner
 

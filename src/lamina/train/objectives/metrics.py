@@ -19,7 +19,7 @@ from lamina.ir.primitives.elementwise import as_float, cast, where
 from lamina.ir.primitives.indexing import ScatterAdd
 from lamina.ir.primitives.movement import Concatenate, broadcast, full
 from lamina.ir.tensor import Tensor
-from lamina.train.objectives import losses, scoring
+from lamina.train.objectives import losses
 from lamina.train.objectives.classes import Classified, classified
 from lamina.train.objectives.measures import Statistic, flat, ratio
 from lamina.train.objectives.ranges import interval_of
@@ -128,7 +128,7 @@ def auc(
     marked = marked.reshape(labels.size, 1)
     # Float64 probabilities near 1 would tie in float32.
     rows = Concatenate(1)(*(cast(x, dtypes.DOUBLE) for x in (marked, columns)))
-    return Statistic(rows, scoring.area_under_curve, joined=True)
+    return Statistic(rows, area_under_curve, joined=True)
 
 
 def _is_single(scores: Tensor, y: Tensor, axis: int) -> bool:
@@ -187,8 +187,8 @@ def _histogram(bins: Tensor, mask: Tensor | None, count: int) -> Tensor:
 def _per_class(
     scores: Tensor, y: Tensor, balance: float, average: str | None, options: dict[str, Any]
 ) -> Statistic:
-    if average not in scoring.AVERAGES:
-        raise ArgumentError(f"average must be one of {scoring.AVERAGES}, not {average!r}")
+    if average not in AVERAGES:
+        raise ArgumentError(f"average must be one of {AVERAGES}, not {average!r}")
     actual, predicted, mask, classes = _decisions(scores, y, **options)
     hits = actual == predicted
     axis = normalize_axis(options.get("axis", -1), scores.shape)
@@ -205,7 +205,47 @@ def _per_class(
         average = "binary" if exclusive and classes == 2 else "macro"
     if average == "binary" and not (exclusive and classes == 2):
         raise ShapeError(f"average='binary' needs two classes, but the scores are {scores.shape}")
-    finish = functools.partial(
-        scoring.hit_rate, balance=balance, average=average, exclusive=exclusive
-    )
+    finish = functools.partial(hit_rate, balance=balance, average=average, exclusive=exclusive)
     return Statistic(flat(*counts).reshape(3, -1), finish)
+
+
+AVERAGES = ("auto", "binary", "macro", "micro", "weighted", None)
+
+
+def hit_rate(counts: np.ndarray, balance: float, average: str | None, exclusive: bool) -> Any:
+    """From each class's hits, predictions and samples: precision at `balance` 1, recall at 0.
+
+    Half way between them lies F1. With nothing to divide by, a class scores 0.
+    """
+    hits, predicted, actual = counts.sum(1, keepdims=True) if average == "micro" else counts
+    chances = balance * predicted + (1 - balance) * actual
+    rates = np.divide(hits, chances, out=np.zeros(len(hits)), where=chances > 0)
+    if average is None:
+        return rates
+    if average in ("binary", "micro"):
+        return float(rates[-1])
+    seen = (predicted + actual > 0) | (not exclusive)
+    weights = actual if average == "weighted" else seen
+    return float(np.average(rates, weights=weights)) if weights.any() else 0.0
+
+
+def area_under_curve(rows: np.ndarray) -> float:
+    """From rows of a label (-1 if it does not count) and scores. NaN if just one class occurs."""
+    rows = rows[rows[:, 0] >= 0].astype(float)
+    labels, scores = rows[:, 0], rows[:, 1:]
+    if scores.shape[1] <= 2:
+        margin = scores[:, 1] - scores[:, 0] if scores.shape[1] == 2 else scores[:, 0]
+        return _area(margin, labels == 1)
+    if not ((scores >= 0).all() and np.allclose(scores.sum(1), 1, atol=1e-3)):
+        scores -= np.logaddexp.reduce(scores, axis=1, keepdims=True)  # they are logits
+    areas = [_area(scores[:, int(label)], labels == label) for label in np.unique(labels)]
+    return float(np.mean(areas)) if areas else math.nan
+
+
+def _area(scores: np.ndarray, positive: np.ndarray) -> float:
+    """The chance that a positive outscores a negative, where a tie counts half."""
+    yes, no = np.sort(scores[positive]), np.sort(scores[~positive])
+    if not (len(yes) and len(no)) or np.isnan(scores).any():
+        return math.nan
+    beaten = np.searchsorted(no, yes, "left").sum() + np.searchsorted(no, yes, "right").sum()
+    return float(beaten / (2 * len(yes) * len(no)))

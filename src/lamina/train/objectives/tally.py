@@ -1,5 +1,6 @@
-"""Adding up what the batches of an epoch measured."""
+"""Adding up what the batches of an epoch measured, and comparing epochs by the results."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
@@ -77,3 +78,35 @@ class Tally:
 
     def loss(self) -> float:
         return ratio(self.loss_sums())
+
+
+def scalars(results: Results) -> dict[str, float]:
+    """`results` without the arrays among them."""
+    return {name: float(value) for name, value in results.items() if np.isscalar(value)}  # type: ignore[arg-type]
+
+
+class Goal(NamedTuple):
+    """The result by which epochs are compared."""
+
+    name: str
+    sign: int
+    """1 where lower is better, and -1 where higher is."""
+
+    def cost(self, results: Results) -> float:
+        value = self.sign * scalars(results).get(self.name, math.nan)
+        return math.inf if math.isnan(value) else value
+
+
+class Standing(NamedTuple):
+    """The first epoch with the best result so far."""
+
+    goal: Goal
+    epoch: int
+    cost: float
+    since: int
+    """How many epochs there were when it was measured. Patience counts from there."""
+
+    @classmethod
+    def of(cls, goal: Goal, history: list[Results]) -> "Standing":
+        cost, epoch = min((goal.cost(results), epoch) for epoch, results in enumerate(history))
+        return cls(goal, epoch, cost, epoch + 1)

@@ -12,10 +12,9 @@ from lamina.ir.composites.checks import Checked
 from lamina.ir.primitives.elementwise import as_float, cast, where
 from lamina.ir.primitives.leaves import constant
 from lamina.ir.tensor import Shape, Tensor
-from lamina.nn.tracing import tensors_of
+from lamina.nn.tracing import computed, tensors_of
 from lamina.train.objectives.measures import Mean, Statistic
 from lamina.train.objectives.ranges import Interval
-from lamina.train.programs import computed
 
 Options = ParamSpec("Options")
 

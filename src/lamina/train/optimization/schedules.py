@@ -13,8 +13,8 @@ from lamina.ir.parameter import Parameter
 from lamina.ir.primitives.elementwise import apply, as_float, where
 from lamina.ir.primitives.leaves import as_tensor
 from lamina.ir.tensor import Tensor
+from lamina.nn.tracing import computed
 from lamina.train.attributes import AssignmentError, is_built_in, unknown_option
-from lamina.train.programs import computed
 
 __all__ = ["Cosine", "Exponential", "Plateau", "Polynomial", "Step", "WarmUp"]
 

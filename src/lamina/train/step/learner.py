@@ -21,17 +21,16 @@ from lamina.ir.tensor import Tensor
 from lamina.nn import tracing
 from lamina.nn.gradients import Learned
 from lamina.nn.layer import Layer
-from lamina.nn.record import record_of
+from lamina.nn.record import Record, record_of, walk
 from lamina.tables import Activity
 from lamina.train.objectives.tally import Readings
 from lamina.train.optimization.optim import Optimizer
 from lamina.train.optimization.schedules import value_at
-from lamina.train.programs import BatchPrograms
-from lamina.train.step import graphs, steps
+from lamina.train.step import graphs
 from lamina.train.step.halves import Halves, Layout
 from lamina.train.step.policy import Policy
-from lamina.train.step.sparsity import narrowed
-from lamina.train.step.updates import Updates, advance, assign
+from lamina.train.step.programs import BatchPrograms
+from lamina.train.step.updates import Updates, advance, assign, narrowed
 
 NOT_FINITE = (
     "the loss ({value}), a gradient, a running statistic or the update is not finite, so the step "
@@ -65,7 +64,7 @@ class Learner:
             lambda *given: this._record(*given),
             lambda: [*this.measures.functions.values(), *this.updates.traced()],
         )
-        steps.reserve_counter(self.model)
+        reserve_counter(self.model)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "programs"}
@@ -124,7 +123,7 @@ class Learner:
         return False
 
     def backward(self, x: Activity, y: Activity, with_metrics: bool) -> graphs.Backward:
-        steps.share_counter(self.model)
+        share_counter(self.model)
         return graphs.backward(self.model, self.measures, x, y, self.policy.trained(), with_metrics)
 
     def noise_key(self) -> Tensor:
@@ -163,3 +162,31 @@ class Learner:
             result = passed.readings() if purpose is Purpose.FIT else passed.loss
             graph = passed.graph.replacing(result, passed.graph.effects + effects)
             return graphs.keyed(graph, self.noise_key())
+
+
+def reserve_counter(model: Layer) -> None:
+    """Keep larger models from giving `model` their counter."""
+    record_of(model).has_trainer = True
+
+
+def share_counter(model: Layer) -> Parameter:
+    """The counter of `model`, which is about to train, and of its layers that have no other."""
+    root = record_of(model)
+    counter = former = root.step_counter()
+    if root.borrows_step:  # its steps are not those of the larger model
+        counter = Parameter(former.view)
+    for _, layer in walk(model):
+        record = record_of(layer)
+        is_new = record.step is not counter or not record.counts_steps
+        if is_new and (record.step is former or _is_free(record, counter)):
+            record.step, record.counts_steps = counter, True
+            record.borrows_step = record is not root
+            record.revise()
+    return counter
+
+
+def _is_free(record: Record, counter: Parameter) -> bool:
+    """Whether `record` can take `counter` without losing a count of its own."""
+    if record.has_trainer or record.borrows_step:
+        return False
+    return record.step is None or int(record.step.view) in (0, int(counter.view))

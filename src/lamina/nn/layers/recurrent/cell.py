@@ -11,8 +11,8 @@ from lamina.ir.context import Mode
 from lamina.ir.options import is_whole
 from lamina.ir.tensor import Tensor
 from lamina.nn import tracing
-from lamina.nn.layer import Layer
-from lamina.nn.record import require_layer, walk
+from lamina.nn.layer import Layer, require_layer
+from lamina.nn.record import walk
 from lamina.tables import Activity
 
 Step = Callable[[Activity, Activity], tuple[Activity, Activity]]

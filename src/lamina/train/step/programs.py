@@ -5,18 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from lamina.backends import Executable, Workspace, compile_graph, debugging
+from lamina.backends import Executable, debugging
 from lamina.ir.graph import Graph
-from lamina.ir.tensor import Tensor
 from lamina.nn.layer import Layer
 from lamina.nn.programs.cache import Program, Programs
 from lamina.nn.programs.validity import Validity
 from lamina.tables import Activity
-
-
-def computed(tensor: Tensor) -> np.ndarray:
-    """The value of a tensor that depends on no input."""
-    return compile_graph(Graph([], tensor), "numpy", Workspace())()[0]
 
 
 class BatchPrograms:
