@@ -1,4 +1,4 @@
-"""What every test starts from: a private kernel cache, a fixed seed and one PyTorch thread."""
+"""Every test starts with: a private kernel cache, the verifier, a seed, one PyTorch thread."""
 
 import os
 import tempfile
@@ -17,6 +17,7 @@ def pytest_configure(config):
         os.environ["LAMINA_CACHE_DIR"] = folder.name
         config.add_cleanup(folder.cleanup)
         config.add_cleanup(lambda: os.environ.pop("LAMINA_CACHE_DIR", None))
+    os.environ.setdefault("LAMINA_CHECK", "graphs")
     torch.set_num_threads(1)
     config.addinivalue_line("markers", "every_target: run once for each LAMINA_TARGET")
 

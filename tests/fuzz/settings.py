@@ -1,5 +1,6 @@
 """The ways in which the compiler is varied. None of them may change a result."""
 
+import dataclasses
 import math
 import os
 from contextlib import ExitStack, contextmanager
@@ -13,11 +14,12 @@ from lamina.backends.cpu.execute import plan, threads
 from lamina.backends.cpu.kernels.conv.winograd import choice
 from lamina.backends.cpu.kernels.gemm import pairs
 from lamina.backends.cpu.kernels.gemm.sparse import convolution as sparse
-from lamina.backends.cpu.passes import banding, fusion, layout, slicing
+from lamina.backends.cpu.passes import banding, fusion, slicing
 from lamina.backends.cpu.selection import products
-from lamina.ir import passes
+from lamina.ir import pipeline
 
 THREADS = (1, 2, 5)
+PASS_LISTS = (backends, "BEFORE_AUTODIFF"), (backends, "AFTER_AUTODIFF"), (compiler, "PASSES")
 
 
 @contextmanager
@@ -28,25 +30,33 @@ def replaced(*replacements):
         yield
 
 
+def with_passes(change):
+    """Each pass runs the function that `change` gives for it."""
+    return replaced(
+        *(
+            (owner, name, tuple(each._replace(run=change(each)) for each in getattr(owner, name)))
+            for owner, name in PASS_LISTS
+        )
+    )
+
+
+def with_pass(name, run):
+    return with_passes(lambda each: run if each.name == name else each.run)
+
+
+@contextmanager
 def without_passes():
     """Only what a plan cannot do without: each operator as it was traced, in its own kernel."""
-    return replaced(
-        (backends, "fold_batch_norm", lambda graph: graph),
-        (backends, "pool_first", lambda graph: graph),
-        (passes, "_simplified", lambda node, inputs: None),
-        (passes, "_tiled", lambda total, pieces: total),
-        (layout, "_permuted", lambda operator, order: None),
-        (layout, "_request", lambda x, order: None),
-        (fusion, "INLINED_COST", -1),
-        (choice, "SCHEMES", ()),
-        (compiler, "slice_chains", lambda graph, target: graph),
-        (compiler, "hoist", lambda graph, workspace, assemble: (graph, [])),
-    )
+    with (
+        with_passes(lambda each: each.minimal or each.run),
+        replaced((fusion, "INLINED_COST", -1), (choice, "SCHEMES", ())),
+    ):
+        yield
 
 
 def without_widening():
     """For the reference, which computes everything in float64 anyway."""
-    return replaced((backends, "keep_precision", lambda graph: graph))
+    return with_pass("keep-precision", pipeline.skip)
 
 
 def finely_cut():
@@ -74,17 +84,25 @@ def eager_pairs():
     return replaced((pairs, "pays", lambda target, rows, *others: pays(target, 4096, *others)))
 
 
+@contextmanager
 def eager_slicing():
     """Small chains run in slices, and small batches in bands, as large ones do."""
-    begun = slicing._begun
-    return replaced(
-        (slicing, "_begun", lambda node, target: begun(node, target._replace(level2=0))),
-        (slicing, "WEIGHT_BYTES", 0),
-        (slicing, "LEAST_QUERIES", 2),
-        (slicing, "LEAST_PRODUCTS", 2),
-        (slicing, "LEAST_BATCHES", 2),
-        (banding, "LEAST_ROWS", 2),
-    )
+    (run,) = (each.run for each in compiler.PASSES if each.name == "slice")
+
+    def without_cache(graph, unit):
+        return run(graph, dataclasses.replace(unit, target=unit.target._replace(level2=0)))
+
+    with (
+        with_pass("slice", without_cache),
+        replaced(
+            (slicing, "WEIGHT_BYTES", 0),
+            (slicing, "LEAST_QUERIES", 2),
+            (slicing, "LEAST_PRODUCTS", 2),
+            (slicing, "LEAST_BATCHES", 2),
+            (banding, "LEAST_ROWS", 2),
+        ),
+    ):
+        yield
 
 
 def small_caches():
@@ -97,7 +115,9 @@ def small_caches():
 
 
 def environment(name, checking=True):
-    return mock.patch.dict(os.environ, LAMINA_TARGET=name, LAMINA_CHECK=str(int(checking)))
+    return mock.patch.dict(
+        os.environ, LAMINA_TARGET=name, LAMINA_CHECK="1" if checking else "graphs"
+    )
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
@@ -16,14 +17,15 @@ from lamina.backends.cpu.execute.shortcut import Shortcut, Test, shortcut_for
 from lamina.backends.cpu.execute.shortcut import declined as declined
 from lamina.backends.numpy import NumpyInterpreter
 from lamina.errors import ArgumentError
-from lamina.ir import context, dtypes, passes
+from lamina.ir import context, dtypes, passes, pipeline
 from lamina.ir.folding import fold_batch_norm, pool_first
 from lamina.ir.graph import Graph
 from lamina.ir.parameter import Parameter
 from lamina.ir.parameter_lock import Access
+from lamina.ir.pipeline import Pass, skip
 from lamina.ir.precision import keep_precision
 from lamina.ir.primitives.effects import Assign
-from lamina.ir.primitives.leaves import Input, Read
+from lamina.ir.primitives.leaves import Read
 from lamina.ir.recurrence.scan import pruning
 from lamina.tables import Activity, Structure
 
@@ -40,19 +42,34 @@ def debug() -> Iterator[None]:
         yield
 
 
+def _expand_all(graph: Graph, optimize: bool = True) -> Graph:
+    return passes.expand(graph, completely=True, first=pruning(graph), optimize=optimize)
+
+
+BEFORE_AUTODIFF = (
+    Pass("fold-batch-norm", fold_batch_norm, minimal=skip),
+    Pass("pool-first", pool_first, minimal=skip),
+    Pass("expand", passes.expand, minimal=partial(passes.expand, optimize=False)),
+    Pass("keep-precision", keep_precision),
+)
+AFTER_AUTODIFF = (
+    Pass("keep-precision", keep_precision),  # again, for the inputs that training has added
+    Pass("expand-all", _expand_all, minimal=partial(_expand_all, optimize=False)),
+    Pass("random-key", passes.add_key_input),
+)
+"""With `BEFORE_AUTODIFF`, the passes that all back ends share, in their order."""
+
+
 def prepare(graph: Graph) -> Graph:
     """A traced graph, ready to be differentiated or compiled."""
-    return keep_precision(passes.expand(pool_first(fold_batch_norm(graph))))
+    return pipeline.run(BEFORE_AUTODIFF, graph)
 
 
 def primitive_form(graph: Graph) -> tuple[Graph, bool]:
     """`graph` as back ends take it, and whether it gained a last input, the key of its noise."""
-    graph = keep_precision(graph)  # for inputs that were added after `prepare`
-    graph = passes.expand(graph, completely=True, first=pruning(graph))
-    if not passes.is_noisy(graph):
-        return graph, False
-    key = Input((), dtypes.INT)()
-    return passes.with_key(Graph([*graph.inputs, key], graph.outputs, graph.effects), key), True
+    pipeline.check_printed_names(BEFORE_AUTODIFF + AFTER_AUTODIFF + cpu.compiler.PASSES)
+    result = pipeline.run(AFTER_AUTODIFF, graph)
+    return result, len(result.inputs) > len(graph.inputs)
 
 
 def compile_graph(graph: Graph, backend: str, workspace: Workspace) -> Executable:

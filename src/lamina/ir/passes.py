@@ -1,11 +1,11 @@
-"""The passes that every back end shares."""
+"""Expanding composites and simplifying. `lamina.backends` lists the passes in their order."""
 
 import math
 from operator import is_
 from typing import Any
 
 from lamina.errors import located
-from lamina.ir import changing, composite, context
+from lamina.ir import changing, composite, context, dtypes
 from lamina.ir.composite import Composite, Effects
 from lamina.ir.graph import Graph, Node, Operator, Rule
 from lamina.ir.parameter import Parameter
@@ -18,13 +18,19 @@ from lamina.tables import Activity
 
 
 def expand(
-    graph: Graph, *, completely: bool = False, first: Rule | None = None, lifts: bool = True
+    graph: Graph,
+    *,
+    completely: bool = False,
+    first: Rule | None = None,
+    lifts: bool = True,
+    optimize: bool = True,
 ) -> Graph:
     """Replace composites by their definitions, and list the effects that this brings out.
 
     Unless `completely`, composites that have their own gradient stay, ready for autodiff.
     `first` may expand some in its own way. Each parameter is then read by a single node.
     `lifts` lets constants that change become parameters, which a scan's body cannot read.
+    `optimize` is passed to `simplify`.
     """
 
     def expands(operator: Operator) -> bool:
@@ -44,8 +50,8 @@ def expand(
         assignments = [_assign(*pair) for pair in effects.assignments.items()]
         graph = graph.replacing(graph.result, graph.effects + effects.checks + assignments)
         draws = effects.draws
-    # Before simplifying, which would give a factor that passes through 1 a graph of its own.
-    return simplify(changing.lifted(graph) if lifts else graph)
+    # Lift first: if a changing factor happens to be 1 now, `simplify` would remove it.
+    return simplify(changing.lifted(graph) if lifts else graph, optimize)
 
 
 def _assign(parameter: Parameter, value: Tensor) -> Tensor:
@@ -54,8 +60,8 @@ def _assign(parameter: Parameter, value: Tensor) -> Tensor:
         return result
 
 
-def simplify(graph: Graph) -> Graph:
-    """Merge nodes that compute the same thing, and drop arithmetic that changes nothing."""
+def simplify(graph: Graph, optimize: bool = True) -> Graph:
+    """Merge common subexpressions. With `optimize`, also apply algebraic identities."""
     known: dict[tuple[object, ...], Activity] = {}
     pieces: dict[Tensor, list[Tensor]] = {}
 
@@ -66,9 +72,9 @@ def simplify(graph: Graph) -> Graph:
         name = operator.function if type(operator) is Elementwise else operator  # quicker to hash
         key = (name, *map(id, inputs))
         if (result := known.get(key)) is None:
-            if isinstance(operator, Elementwise):
+            if optimize and isinstance(operator, Elementwise):
                 result = _simplified(node, inputs)
-                result = _tiled(result, pieces) if operator.function == "add" else result
+                result = _concatenated(result, pieces) if operator.function == "add" else result
             else:
                 result = node.on(inputs)
             known[key] = result
@@ -77,8 +83,11 @@ def simplify(graph: Graph) -> Graph:
     return graph.rewrite(rule)
 
 
-def _tiled(total: Tensor, pieces: dict[Tensor, list[Tensor]]) -> Tensor:
-    """A sum of padded pieces that fill one axis, as the gradients of slices do, by joining them."""
+def _concatenated(total: Tensor, pieces: dict[Tensor, list[Tensor]]) -> Tensor:
+    """Turn a sum of padded pieces that fill one axis into a concatenation.
+
+    Gradients of slices have this form. `pieces` remembers the terms of the partial sums.
+    """
     terms = [term for x in total.node.inputs for term in pieces.get(x, [x])]
     pads = [term.node.operator for term in terms]
     regions = [pad.region for pad in pads if isinstance(pad, Pad) and pad.shape == total.shape]
@@ -130,3 +139,11 @@ def is_noisy(graph: Graph) -> bool:
 def with_key(graph: Graph, key: Tensor) -> Graph:
     """An expanded graph with `key` as the source of its noise."""
     return graph.rewrite(lambda node, _: key if isinstance(node.operator, RandomKey) else None)
+
+
+def add_key_input(graph: Graph) -> Graph:
+    """If `graph` draws noise, give it a last input for the random key."""
+    if not is_noisy(graph):
+        return graph
+    key = Input((), dtypes.INT)()
+    return with_key(Graph([*graph.inputs, key], graph.outputs, graph.effects), key)

@@ -1,31 +1,69 @@
 """The CPU back end's passes, in their order."""
 
+from dataclasses import dataclass, field
+
 from lamina.backends.cpu import target
 from lamina.backends.cpu.codegen import jit
 from lamina.backends.cpu.execute.plan import Plan, Prepared, Workspace
 from lamina.backends.cpu.lower.lowering import lower
 from lamina.backends.cpu.passes.hoisting import fixed_tensors, hoist
-from lamina.backends.cpu.passes.layout import Stored, choose_layouts
+from lamina.backends.cpu.passes.layout import choose_layouts, materialize_parts
 from lamina.backends.cpu.passes.recomputation import recompute
 from lamina.backends.cpu.passes.slicing import slice_chains
 from lamina.backends.cpu.selection.rule import Selection
+from lamina.ir import pipeline
 from lamina.ir.graph import Graph
+from lamina.ir.pipeline import Pass, skip
+from lamina.ir.primitives.leaves import Read
+
+
+@dataclass
+class Compilation:
+    """What the passes over one graph share."""
+
+    target: target.Target
+    workspace: Workspace
+    fixed_extents: set[int]
+    """The extents of the parameters. Kernels may compile these in."""
+    prepared: list[Prepared] = field(default_factory=list)
+
+    def assemble(self, graph: Graph) -> Plan:
+        """Fuse and lower a graph that has been through the passes."""
+        builder = lower(graph, self.target, self.fixed_extents, self.workspace)
+        results = [tensor.spec for tensor in graph.outputs]
+        return Plan(builder.entries, builder.slots, results, self.prepared, self.workspace)
+
+
+def _select(graph: Graph, unit: Compilation) -> Graph:
+    return graph.rewrite(Selection(graph, unit.target, fixed_tensors(graph)))
+
+
+def _hoist(graph: Graph, unit: Compilation) -> Graph:
+    def assemble(part: Graph) -> Plan:
+        own = Compilation(unit.target, Workspace(), unit.fixed_extents)
+        return own.assemble(materialize_parts(part))
+
+    graph, unit.prepared = hoist(graph, unit.workspace, assemble)
+    return graph
+
+
+PASSES = (
+    Pass(
+        "layout",
+        lambda graph, _: choose_layouts(graph),
+        minimal=lambda graph, _: choose_layouts(graph, optimize=False),
+    ),
+    Pass("slice", lambda graph, unit: slice_chains(graph, unit.target), minimal=skip),
+    Pass("select", _select),
+    Pass("recompute", lambda graph, _: recompute(graph), minimal=skip),
+    Pass("hoist", _hoist, minimal=skip),
+    Pass("materialize", lambda graph, _: materialize_parts(graph)),
+)
 
 
 def compile_graph(graph: Graph, workspace: Workspace) -> Plan:
     """The plan for a graph of primitives."""
-    description = target.current()
+    shapes = [n.operator.parameter.shape for n in graph.nodes if isinstance(n.operator, Read)]
+    unit = Compilation(target.current(), workspace, {n for shape in shapes for n in shape})
     with jit.lock:
-        graph = choose_layouts(graph)
-        parameters = [n.operator.parameter for n in graph.nodes if isinstance(n.operator, Stored)]
-        extents = {extent for parameter in parameters for extent in parameter.shape}
-
-        def assemble(graph: Graph, prepared: list[Prepared], workspace: Workspace) -> Plan:
-            builder = lower(graph, description, extents, workspace)
-            results = [tensor.spec for tensor in graph.outputs]
-            return Plan(builder.entries, builder.slots, results, prepared, workspace)
-
-        graph = slice_chains(graph, description)
-        graph = recompute(graph.rewrite(Selection(graph, description, fixed_tensors(graph))))
-        graph, prepared = hoist(graph, workspace, lambda part: assemble(part, [], Workspace()))
-        return assemble(graph, prepared, workspace)
+        return unit.assemble(pipeline.run(PASSES, graph, unit))

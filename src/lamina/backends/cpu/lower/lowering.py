@@ -24,12 +24,13 @@ from lamina.backends.cpu.lower.spreading import spread
 from lamina.backends.cpu.passes.banding import BandedLoop
 from lamina.backends.cpu.passes.fusion import Group, fuse
 from lamina.backends.cpu.passes.hoisting import Recall
-from lamina.backends.cpu.passes.layout import Store, Stored
-from lamina.backends.cpu.passes.placement import (
-    Place,
-    last_reads,
-    with_placed_outputs,
-    with_placed_parts,
+from lamina.backends.cpu.passes.layout import (
+    Materialize,
+    Store,
+    Stored,
+    materialize_outputs,
+    materialize_parts,
+    underlying,
 )
 from lamina.backends.cpu.passes.recomputation import Later
 from lamina.backends.cpu.passes.slicing import Slices
@@ -62,7 +63,7 @@ from lamina.memory import allocate
 
 _LOWERED = (
     *(Constant, Iota, Stored, Recall, View, Elementwise, Cast, Reduce, Store),
-    *(Native, Concatenate, Pad, Gather, ScatterAdd, Require, HostCall, Place, Loop, Schedule),
+    *(Native, Concatenate, Pad, Gather, ScatterAdd, Require, HostCall, Materialize, Loop, Schedule),
     *(FirstEqual, ReplaceRows, Later, Slices),
 )
 
@@ -80,7 +81,7 @@ def advance_versions(item: Value, addresses: Pointer, count: Index) -> None:
 
 def lower(graph: Graph, target: Target, fixed_extents: set[int], workspace: Workspace) -> Builder:
     """The whole plan: computing, handing over the results, and only then committing."""
-    graph, first_output = with_placed_parts(graph), FIRST_ARRAY + len(graph.inputs)
+    first_output = FIRST_ARRAY + len(graph.inputs)
     builder = Builder(target, fixed_extents, first_output + len(graph.outputs))
     builder.templates = workspace.templates
     given = [_in_slot(tensor, slot) for slot, tensor in enumerate(graph.inputs, FIRST_ARRAY)]
@@ -114,7 +115,7 @@ def _in_slot(tensor: Tensor, slot: int) -> Strided:
 
 
 def _scheduled(body: Body) -> tuple[Graph, list[Node | Group]]:
-    graph = with_placed_outputs(with_placed_parts(body.graph), len(body.carries))
+    graph = materialize_outputs(materialize_parts(body.graph), len(body.carries))
     return graph, fuse(graph)
 
 
@@ -176,7 +177,8 @@ class Lowering(ConvertBase[Strided]):
     def follow(self, steps: list[Node | Group]) -> dict[Tensor, Strided]:
         self.check(self.graph)
         arrays: dict[Tensor, Strided] = {}
-        last = last_reads([step.inputs for step in steps]) if self.replaces else {}
+        reading = enumerate(steps if self.replaces else ())
+        last_read = {underlying(x): number for number, step in reading for x in step.inputs}
         is_outermost = self.builder.turn is None
         ordered = overlap.overlapped(steps, self.builder.target) if is_outermost else steps
         for number, step in enumerate(ordered):
@@ -185,7 +187,9 @@ class Lowering(ConvertBase[Strided]):
             elif isinstance(step, Group):
                 for tensor in step.results:
                     old = self.replaces.get(tensor)
-                    if old is not None and (last.get(old, 0) > number or step.reads_across(old)):
+                    if old is not None and (
+                        last_read.get(old, 0) > number or step.reads_across(old)
+                    ):
                         del self.wanted[tensor]
                 arrays.update(self._group(step, arrays))
             else:
@@ -223,7 +227,7 @@ class Lowering(ConvertBase[Strided]):
                 return self._stored(table.parameter)
         if tensor in self.wanted:
             return self.wanted[tensor]
-        if isinstance(operator, Place) and (join := self.graph.users[tensor][0]):
+        if isinstance(operator, Materialize) and (join := self.graph.users[tensor][0]):
             assert isinstance(join.operator, Concatenate)
             regions = dict(zip(join.inputs, join.operator.regions(*join.inputs), strict=True))
             whole = self.wanted[join.outputs[0]] = self._memory(join.outputs[0])
@@ -326,7 +330,7 @@ class Lowering(ConvertBase[Strided]):
             assert isinstance(producer.operator, Producer)
             inputs = [arrays[tensor] for tensor in producer.inputs]
             # Past its real rows, what a loop keeps belongs to other steps or to ended sequences.
-            exact = self.live and any(isinstance(y.node.operator, Place) for y in results)
+            exact = self.live and any(isinstance(y.node.operator, Materialize) for y in results)
             fits = isinstance(producer.operator, Product) or not exact
             if fits and (epilogue := _epilogue(group, producer.outputs[0], sources, sinks)):
                 others = {tensor: Strided.empty(*tensor.spec) for tensor in producer.outputs[1:]}

@@ -24,7 +24,7 @@ from lamina.backends.cpu.lower.repetition import Run, repeat
 from lamina.backends.cpu.lower.spreading import spread
 from lamina.backends.cpu.passes.banding import suits_one_core
 from lamina.backends.cpu.passes.fusion import Group, only_moves_unit_axes
-from lamina.backends.cpu.passes.placement import underlying
+from lamina.backends.cpu.passes.layout import underlying
 from lamina.backends.cpu.target import Target
 from lamina.ir.dtypes import INT
 from lamina.ir.graph import Node

@@ -30,8 +30,7 @@ from lamina.backends.cpu.kernels.elementwise.formula import (
 )
 from lamina.backends.cpu.kernels.gemm.tile import Pack
 from lamina.backends.cpu.kernels.native import Producer
-from lamina.backends.cpu.passes.layout import Store
-from lamina.backends.cpu.passes.placement import Place, underlying
+from lamina.backends.cpu.passes.layout import Materialize, Store, underlying
 from lamina.backends.cpu.passes.recomputation import Later
 from lamina.ir.context import Origin
 from lamina.ir.graph import Graph, Node, ancestry
@@ -123,7 +122,9 @@ class _Fusion:
         self.leaves: dict[Node, dict[Tensor, None]] = {}
         """What each fusible node reads once everything inlined is substituted."""
         self.times: dict[Node, Time] = {}
-        self.results = {y.node: None for y in graph.outputs if isinstance(y.node.operator, Place)}
+        self.results = {
+            y.node: None for y in graph.outputs if isinstance(y.node.operator, Materialize)
+        }
         self._find_fusible()
         self.nodes = self._ordered()
         self._choose_roots()
@@ -143,7 +144,7 @@ class _Fusion:
 
     def _find_fusible(self) -> None:
         for node in self.graph.nodes:
-            if isinstance(node.operator, Elementwise | Cast | Reduce | Store | Place) or (
+            if isinstance(node.operator, Elementwise | Cast | Reduce | Store | Materialize) or (
                 isinstance(node.operator, View)
                 and self._feeds_registers(node.inputs[0])
                 and only_moves_unit_axes(node)

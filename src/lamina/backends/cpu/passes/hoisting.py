@@ -4,8 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from lamina.backends.cpu.execute.plan import Plan, Prepared, Workspace
-from lamina.backends.cpu.passes.layout import Store, Stored
-from lamina.backends.cpu.passes.placement import underlying
+from lamina.backends.cpu.passes.layout import Store, Stored, underlying
 from lamina.ir.context import Phase
 from lamina.ir.graph import Graph, Node, Operator, ancestry
 from lamina.ir.primitives.effects import Require

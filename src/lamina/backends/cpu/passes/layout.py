@@ -1,14 +1,17 @@
-"""The layout pass: it moves transpositions towards the outputs, where most cancel.
+"""The passes that decide how tensors lie in memory.
 
-Convolution wants its channels last. Once an operator's result is known as a transposed tensor,
-whatever follows works on the untransposed one, so a whole network stays channels-last. Parameters
-are stored in the order that their first reader asks for.
+`choose_layouts` moves transpositions towards the outputs, where most cancel. Convolution wants its
+channels last. Once an operator's result is known as a transposed tensor, whatever follows works on
+the untransposed one, so a whole network stays channels-last. Parameters are stored in the order
+that their first reader asks for.
+
+`materialize_parts` has each part of a concatenation computed in place, so that nothing is copied.
 """
 
 from dataclasses import dataclass
 
 from lamina.backends.cpu.builder.buffers import matched_axes
-from lamina.ir import passes
+from lamina.ir import context, passes
 from lamina.ir.graph import Graph, Node, Operator
 from lamina.ir.parameter import Parameter
 from lamina.ir.primitives.effects import Assign
@@ -21,6 +24,7 @@ from lamina.ir.primitives.movement import (
     Reshape,
     Slice,
     Transpose,
+    View,
     inverse,
     permuted,
     reshape,
@@ -52,9 +56,10 @@ class Store(Operator):
         return value.spec
 
 
-def choose_layouts(graph: Graph) -> Graph:
+def choose_layouts(graph: Graph, optimize: bool = True) -> Graph:
+    """Without `optimize`, transpositions stay where they are and parameters keep their order."""
     for node in graph.nodes:
-        if isinstance(node.operator, Transpose):
+        if optimize and isinstance(node.operator, Transpose):
             _request(node.inputs[0], node.operator.order)
     generated: set[Tensor] = set()
 
@@ -71,14 +76,15 @@ def choose_layouts(graph: Graph) -> Graph:
             return _reshaped(inputs[0], operator.shape)
         shape = node.outputs[0].shape if node.outputs else ()
         pointwise = isinstance(operator, Elementwise | Cast)
-        leaders = [
+        transposed = [
             x
             for x in inputs
             if stored_order(x) and x.ndim == len(shape) and (x.shape == shape or not pointwise)
         ]
         if (
-            leaders
-            and (order := stored_order(leaders[0]))
+            optimize
+            and transposed
+            and (order := stored_order(transposed[0]))
             and (moved := _permuted(operator, order))
         ):
             return transpose(
@@ -94,7 +100,7 @@ def choose_layouts(graph: Graph) -> Graph:
             return result
         return None
 
-    return passes.simplify(graph.rewrite(rule))
+    return passes.simplify(graph.rewrite(rule), optimize)
 
 
 def _request(x: Tensor, order: Order) -> None:
@@ -148,3 +154,46 @@ def _reshaped(x: Tensor, shape: Shape) -> Tensor:
     moving = iter([axis for _, new in runs for axis in new])
     new_order = tuple(axis if extent == 1 else next(moving) for axis, extent in enumerate(shape))
     return transpose(reshape(x.node.inputs[0], permuted(shape, new_order)), inverse(new_order))
+
+
+@dataclass(frozen=True)
+class Materialize(Operator):
+    """Its input, in memory of its own. It fuses with whatever computes that input."""
+
+    def infer(self, x: Tensor) -> Spec:
+        return x.spec
+
+
+def _materialized(x: Tensor) -> Tensor:
+    with context.setting(context.origin, x.node.origin):
+        stored: Tensor = Materialize()(x)
+    return stored
+
+
+def materialize_parts(graph: Graph) -> Graph:
+    """`graph`, where each part of a concatenation is a `Materialize`."""
+
+    def rule(node: Node, inputs: list[Tensor]) -> Tensor | None:
+        if not isinstance(node.operator, Concatenate):
+            return None
+        joined: Tensor = node.operator(*[_materialized(x) for x in inputs if x.size])
+        return joined
+
+    joins = any(isinstance(node.operator, Concatenate) for node in graph.nodes)
+    return graph.rewrite(rule) if joins else graph
+
+
+def materialize_outputs(graph: Graph, carries: int) -> Graph:
+    """`graph`, where each output has memory of its own. The last `carries` always get a node."""
+    outputs: dict[Tensor, None] = {}
+    for index, y in enumerate(graph.outputs):
+        is_whole = isinstance(y.node.operator, Concatenate) and index < len(graph.outputs) - carries
+        outputs[y if is_whole and y not in outputs else _materialized(y)] = None
+    return graph.replacing(list(outputs), graph.effects)
+
+
+def underlying(x: Tensor) -> Tensor:
+    """The tensor whose memory `x` is a view of."""
+    while isinstance(x.node.operator, View):
+        x = x.node.inputs[0]
+    return x
