@@ -1,19 +1,25 @@
 """Memory that kernels may address freely: aligned, and readable a little past its end."""
 
+import ctypes
+import itertools
 import math
+import mmap
 import os
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from lamina import machine
 from lamina.errors import LimitError
-from lamina.fences import Fences
 from lamina.rounding import round_up
 
 ALIGNMENT = 64
 SLACK = 512
 """Readable bytes after the last element, so that a last vector can be loaded whole."""
+
+POISON = 0xFF
+"""As a float this is NaN, and as an integer -1."""
 
 MODEST_BYTES = 16 << 20
 """Requests up to this size are not worth reading the limits for."""
@@ -32,8 +38,41 @@ def exhausted(error: MemoryError) -> LimitError:
 
 
 def is_checking() -> bool:
-    """Whether memory is to be fenced, so that a kernel's stray access ends the process."""
+    """Whether memory gets guard pages, so that a kernel's stray access ends the process."""
     return os.environ.get("LAMINA_CHECK") == "1" and os.name == "posix"
+
+
+class GuardedLayout:
+    """A layout of poisoned regions. Each ends where a page begins that faults when it is touched.
+
+    Before each lies a poisoned margin, and before that another such page.
+    """
+
+    def __init__(self, sizes: Sequence[int]) -> None:
+        spans = [round_up(size, mmap.PAGESIZE) + mmap.PAGESIZE for size in sizes]
+        self._guards = list(itertools.accumulate(spans, initial=0))
+        self._sizes = sizes
+        self.starts = [end - size for end, size in zip(self._guards[1:], sizes, strict=True)]
+
+    def build(self) -> list[np.ndarray]:
+        """The regions, in fresh memory."""
+        size = self._guards[-1] + mmap.PAGESIZE
+        whole = np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), np.uint8)
+        protect, base = ctypes.CDLL(None).mprotect, whole.ctypes.data
+        for before, after in itertools.pairwise(self._guards):
+            whole[before + mmap.PAGESIZE : after] = POISON
+        for guard in self._guards:
+            if protect(ctypes.c_void_p(base + guard), ctypes.c_size_t(mmap.PAGESIZE), 0):
+                raise LimitError("the system allows no more guard pages; unset LAMINA_CHECK")
+        return [whole[at : at + size] for at, size in zip(self.starts, self._sizes, strict=True)]
+
+    def is_intact(self, regions: Sequence[np.ndarray]) -> bool:
+        """Whether the margins before `regions` are still poisoned."""
+        margins = [start % mmap.PAGESIZE for start in self.starts]
+        return all(
+            ctypes.string_at(region.ctypes.data - margin, margin).count(POISON) == margin
+            for region, margin in zip(regions, margins, strict=True)
+        )
 
 
 def allocate(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
@@ -41,7 +80,7 @@ def allocate(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     size = math.prod(shape) * np.dtype(dtype).itemsize
     require(size, f"an array of shape {shape}")
     if is_checking():
-        (raw,) = Fences([round_up(size + SLACK, ALIGNMENT)]).build()
+        (raw,) = GuardedLayout([round_up(size + SLACK, ALIGNMENT)]).build()
         raw[:size] = 0
     else:
         try:

@@ -7,25 +7,26 @@ import dataclasses
 import math
 import time
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lamina import memory
 from lamina.backends.cpu.builder.arena import place
-from lamina.backends.cpu.builder.buffers import ABSOLUTE, Address, Runtime, Strided
+from lamina.backends.cpu.builder.buffers import ABSOLUTE, ARENA, Address, Buffer, Runtime, Strided
 from lamina.backends.cpu.builder.calls import SCRATCH_BYTES, Branch, Entry, Fork, Pause
-from lamina.backends.cpu.execute import checking, threads
+from lamina.backends.cpu.execute import threads
 from lamina.backends.cpu.execute.walker import Code, Field, Header
-from lamina.errors import located
+from lamina.errors import StateError, located
 from lamina.ir import parameter
 from lamina.ir.graph import Node, Primitive
 from lamina.ir.parameter import Parameter
 from lamina.ir.parameter_lock import Access
 from lamina.ir.primitives.host import conformed
 from lamina.ir.tensor import Spec
-from lamina.memory import allocate
+from lamina.memory import SLACK, GuardedLayout, allocate
 from lamina.rounding import round_up
 
 WAKING_CYCLES = 150_000
@@ -59,7 +60,7 @@ class Workspace:
         self._reserved: tuple[Arena, np.ndarray] | None = None
 
     def reserved(self, size: int) -> tuple[Arena, np.ndarray]:
-        """The arena that native callers take turns in, and the word that says it is taken."""
+        """The arena that shortcuts share, and the word that they lock it with."""
         # Threads that race here get one each, which is as good.
         self._reserved = self._reserved or (Arena.of(size), np.zeros(1, np.int64))
         return self._reserved
@@ -108,6 +109,39 @@ def _detached(entry: Entry) -> Entry:
     return dataclasses.replace(entry, action=pause._replace(node=node))
 
 
+def _guard(buffers: Iterable[Buffer], frame: int) -> GuardedLayout:
+    """Lay the arena out for `LAMINA_CHECK=1`: the frame, each buffer, and then the scratch."""
+    own = [buffer for buffer in dict.fromkeys(buffers) if buffer.slot == ARENA]
+    guarded = GuardedLayout(
+        [frame, *(each.size + SLACK * each.overread for each in own), SCRATCH_BYTES]
+    )
+    for buffer, start in zip(own, guarded.starts[1:-1], strict=True):
+        buffer.offset = start - guarded.starts[0]
+    return guarded
+
+
+@contextmanager
+def _guarded(
+    arena: GuardedLayout, inputs: list[np.ndarray], outputs: list[np.ndarray]
+) -> Iterator[tuple[int, list[np.ndarray]]]:
+    """The address of a freshly poisoned arena, and guarded copies of the caller's arrays.
+
+    A read of what no kernel wrote then shows as NaN.
+    """
+    given = GuardedLayout([array.nbytes for array in inputs + outputs])
+    regions, copies = arena.build(), given.build()
+    originals = [np.frombuffer(array.tobytes(), np.uint8) for array in inputs]
+    for copy, original in zip(copies, originals, strict=False):
+        copy[:] = original
+    yield regions[0].ctypes.data, copies
+    if not all(map(np.array_equal, copies, originals)):
+        raise StateError("a kernel wrote to an input; this is a fault in Lamina")
+    if not arena.is_intact(regions) or not given.is_intact(copies):
+        raise StateError("a kernel wrote before the start of a buffer; this is a fault in Lamina")
+    for output, copy in zip(outputs, copies[len(inputs) :], strict=True):
+        output[...] = copy.view(output.dtype).reshape(output.shape)
+
+
 class Plan:
     """An executable: call it with canonical arrays, and it returns fresh ones."""
 
@@ -132,9 +166,9 @@ class Plan:
         self.arena_bytes = place(uses, frame)
         results_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in results)
         memory.require(self.arena_bytes + results_bytes, "the results and working memory of a call")
-        self.fences = None
+        self.guarded = None
         if memory.is_checking():
-            self.fences = checking.fence([buffer for used in uses for buffer in used], frame)
+            self.guarded = _guard([buffer for used in uses for buffer in used], frame)
         self._tasks: list[np.ndarray] = []
         self._table = self._encoded(entries, self.is_parallel)
         self.address, self._end = self._table.ctypes.data, len(entries)
@@ -150,7 +184,7 @@ class Plan:
 
         words = [
             threads.pool.block.ctypes.data * is_parallel,
-            self.fences.starts[-1] - self.fences.starts[0] if self.fences else self.arena_bytes,
+            self.guarded.starts[-1] - self.guarded.starts[0] if self.guarded else self.arena_bytes,
             len(entries),
         ]
         start = len(Header) + len(Field) * len(entries)
@@ -200,10 +234,10 @@ class Plan:
     def _fill(self, arrays: list[np.ndarray], times: list[int] | None) -> None:
         if self.writes_seen != _writes[0]:
             self._refresh()
-        if self.fences:
+        if self.guarded:
             inputs = len(arrays) - len(self.results)
-            with checking.fenced(self.fences, arrays[:inputs], arrays[inputs:]) as stand_ins:
-                return self._walk(*stand_ins, times)
+            with _guarded(self.guarded, arrays[:inputs], arrays[inputs:]) as (address, copies):
+                return self._walk(address, copies, times)
         arena = self.workspace.borrow(self._size)
         try:
             self._walk(arena.address, arrays, times)

@@ -1,8 +1,8 @@
-"""Repeating a small plan's call natively: Python would take longer to prepare it than it runs.
+"""The fast path for small plans, which take less time to run than Python needs to dispatch them.
 
-A shortcut recognises arguments like the ones it was made for, creates the results and walks the
-plan. It returns None whenever anything is different or goes wrong, and the caller then takes the
-ordinary way, which also gives the errors.
+A shortcut is a native function that recognises arguments like the ones it was made for, allocates
+the results and walks the plan. It returns None if anything differs or fails. The caller then takes
+the ordinary path, which also raises the errors.
 """
 
 import ctypes
@@ -19,8 +19,8 @@ from lamina.backends.cpu.builder.calls import SCRATCH_BYTES, Pause
 from lamina.backends.cpu.codegen import jit
 from lamina.backends.cpu.codegen.control import Variable, forever, local, loop, when
 from lamina.backends.cpu.codegen.language import Pointer, Value, as_value, call, literal, statement
-from lamina.backends.cpu.execute import interpreter, walker
-from lamina.backends.cpu.execute.interpreter import Array, api, is_null
+from lamina.backends.cpu.execute import cpython, walker
+from lamina.backends.cpu.execute.cpython import api, is_null
 from lamina.backends.cpu.execute.plan import Plan
 from lamina.ir import parameter
 from lamina.ir.dtypes import BOOL, INT
@@ -36,7 +36,7 @@ MOST_PARTS = 64
 MOST_BYTES = 1 << 20
 
 
-class Head(IntEnum):
+class Header(IntEnum):
     """The first words of a shortcut's table. Those after `FINISH` are addresses of more words."""
 
     PLAN = 0
@@ -65,23 +65,29 @@ class Part(IntEnum):
     KEY = 1
     TYPE = 2
     LENGTH = 3
-    """Of a table or of a shape. None has -1."""
+    """The length of a table, the rank of an array, or -1 for None."""
     DTYPE = 4
     SHAPE = 5
     KEYS = 6
-    """The list of a dict's, because their order may matter."""
+    """A dict's keys as a list, because their order may matter."""
 
 
 def declined(*_: Any) -> None:
     """The shortcut that recognises nothing."""
 
 
-def _recognise(head: Pointer, x: Pointer, found: Pointer, held: Variable, slots: Variable) -> Value:
-    """Whether `x` fits. Its parts are `found`, of which `held` are referenced, its arrays noted."""
+def _recognise(
+    header: Pointer, x: Pointer, found: Pointer, held: Variable, slots: Variable
+) -> Value:
+    """Whether `x` has the expected structure, shapes and types.
+
+    Its parts go to `found`, and its arrays' addresses to `slots`. `held` counts the parts after
+    the first, whose references the caller must release.
+    """
     fits = Variable(literal(0, BOOL))
     with forever() as leave_if:
-        for index in loop(0, head[Head.PART_COUNT]):
-            part = head.follow(Head.PARTS, INT) + index * len(Part)
+        for index in loop(0, header[Header.PART_COUNT]):
+            part = header.follow(Header.PARTS, INT) + index * len(Part)
             found.point(index, x)
             with when(index > 0):
                 parent = found.follow(part[Part.PARENT])
@@ -91,17 +97,17 @@ def _recognise(head: Pointer, x: Pointer, found: Pointer, held: Variable, slots:
                     leave_if(literal(1, BOOL))
                 held.value = index
             value, length = found.follow(index, INT), part[Part.LENGTH]
-            leave_if(value[interpreter.TYPE].differs(part[Part.TYPE]))
+            leave_if(cpython.type_of(value).differs(part[Part.TYPE]))
             with when(part[Part.DTYPE].equals(0) & (length >= 0)):
                 leave_if(Value(call("PyObject_Size", "i64", value), INT).differs(length))
             with when(part[Part.KEYS].differs(0)):
-                leave_if(~interpreter.lists_as(value, part.follow(Part.KEYS)))
+                leave_if(~cpython.lists_as(value, part.follow(Part.KEYS)))
             with when(part[Part.DTYPE].differs(0)):
-                leave_if(~interpreter.is_dense(value, part[Part.DTYPE], length))
+                leave_if(~cpython.is_dense(value, part[Part.DTYPE], length))
                 for axis in loop(0, length):
-                    extents = value.follow(Array.SHAPE, INT), part.follow(Part.SHAPE, INT)
+                    extents = cpython.shape_of(value), part.follow(Part.SHAPE, INT)
                     leave_if(extents[0][axis].differs(extents[1][axis]))
-                slots.value[0] = value[Array.DATA]
+                slots.value[0] = cpython.data_of(value)
                 slots.value += 1
         fits.value = literal(1, BOOL)
         leave_if(fits.value)
@@ -109,56 +115,58 @@ def _recognise(head: Pointer, x: Pointer, found: Pointer, held: Variable, slots:
     return verdict
 
 
-def _repeat() -> None:
-    head = Pointer("%self", INT).follow(Array.DATA, INT)
-    arguments, frame = Pointer("%arguments", INT), head.follow(Head.ARENA, INT)
+def _fast_call() -> None:
+    header = cpython.words_of(Pointer("%self", INT))
+    arguments, frame = Pointer("%arguments", INT), header.follow(Header.ARENA, INT)
     found, held, slots = local(MOST_PARTS, INT), Variable(0), Variable(frame + FIRST_ARRAY)
     result, outputs = Variable(Pointer("null")), Variable(Pointer("null"))
-    done, busy = Variable(literal(0, BOOL)), head.follow(Head.BUSY, INT)
+    done, busy = Variable(literal(0, BOOL)), header.follow(Header.BUSY, INT)
 
     def is_current() -> Value:
-        return head.follow(Head.WRITES, INT)[0].equals(head[Head.WRITES_SEEN])
+        return header.follow(Header.WRITES, INT)[0].equals(header[Header.WRITES_SEEN])
 
     with when(walker.atomically("xchg", busy, 1).equals(0)):
         with forever() as leave_if:
             leave_if(~is_current())
             for index in loop(1, Value("%count", INT)):
-                leave_if(arguments[index].differs(head.follow(Head.TOKENS, INT)[index - 1]))
-            leave_if(~_recognise(head, arguments.follow(0), found, held, slots))
-            for index in loop(0, head[Head.TEST_COUNT]):
-                test = head.follow(Head.TESTS, INT) + 2 * index
+                leave_if(arguments[index].differs(header.follow(Header.TOKENS, INT)[index - 1]))
+            leave_if(~_recognise(header, arguments.follow(0), found, held, slots))
+            for index in loop(0, header[Header.TEST_COUNT]):
+                test = header.follow(Header.TESTS, INT) + 2 * index
                 given = api("PyObject_CallNoArgs", test.follow(0))
                 call("Py_DecRef", "void", given)  # only its address is needed
                 with when(is_null(given)):
-                    done.value = ~interpreter.is_raised(head.follow(Head.EXCEPTION))
+                    done.value = ~cpython.is_raised(header.follow(Header.EXCEPTION))
                     with when(~done.value):  # else it is Ctrl-C, which must reach the caller
                         call("PyErr_Clear", "void")
-                leave_if(~interpreter.is_same(given, test.follow(1)))
-            done.value = literal(1, BOOL)  # for now: if Python fails, its exception is the result
-            outputs.value = api("PyList_New", head[Head.RESULT_COUNT])
+                leave_if(~cpython.is_same(given, test.follow(1)))
+            done.value = literal(1, BOOL)  # so that a failed allocation raises
+            outputs.value = api("PyList_New", header[Header.RESULT_COUNT])
             leave_if(is_null(outputs.value))
-            for index in loop(0, head[Head.RESULT_COUNT]):
-                spec = head.follow(Head.RESULTS, INT).follow(index, INT)
-                array = interpreter.empty_array(spec[1], spec + 2, spec.follow(0))
+            for index in loop(0, header[Header.RESULT_COUNT]):
+                spec = header.follow(Header.RESULTS, INT).follow(index, INT)
+                array = cpython.empty_array(spec[1], spec + 2, spec.follow(0))
                 leave_if(is_null(array))
-                slots.value[index] = array[Array.DATA]
+                slots.value[index] = cpython.data_of(array)
                 call("PyList_SetItem", "i32", outputs.value, as_value(index), array)
-            stopped = walker.run(head.follow(Head.PLAN, INT), frame, literal(0), literal(0))
+            stopped = walker.run(header.follow(Header.PLAN, INT), frame, literal(0), literal(0))
             done.value = (stopped >= 0) & is_current()
             with when(done.value):
-                result.value = api("PyObject_CallOneArg", head.follow(Head.FINISH), outputs.value)
+                result.value = api(
+                    "PyObject_CallOneArg", header.follow(Header.FINISH), outputs.value
+                )
             leave_if(literal(1, BOOL))
-        walker.publish(busy, 0)
+        walker.store_release(busy, 0)
     call("Py_DecRef", "void", outputs.value)
     for index in loop(0, held.value):
         call("Py_DecRef", "void", found.follow(index + 1))
     with when(~done.value):
-        result.value = head.follow(Head.NONE)
+        result.value = header.follow(Header.NONE)
         call("Py_IncRef", "void", result.value)
     statement(f"ret {result.value}")
 
 
-_definition = functools.cache(functools.partial(interpreter.definition, _repeat))
+_definition = functools.cache(functools.partial(cpython.definition, _fast_call))
 
 
 def _is_defined() -> bool:
@@ -173,7 +181,7 @@ def _is_defined() -> bool:
 
 class _Table(np.ndarray[Any, Any]):
     held: list[Any]
-    """Everything whose address it holds."""
+    """Keeps alive the objects whose addresses are in the table."""
 
 
 def _parts(x: Activity) -> Iterator[tuple[int, Any, Activity]]:
@@ -200,7 +208,7 @@ def shortcut_for(
     parts = list(_parts(x))
     if (
         plan.is_parallel
-        or plan.fences
+        or plan.guarded
         or plan.access.writes
         or plan.arena_bytes > MOST_BYTES
         or len(parts) > MOST_PARTS
@@ -228,25 +236,25 @@ def shortcut_for(
 
     arena, busy = plan.workspace.reserved(MOST_BYTES + SCRATCH_BYTES)
     seen = plan.writes_seen
-    head = {
-        Head.PLAN: plan.address,
-        Head.ARENA: arena.address,
-        Head.BUSY: busy.ctypes.data,
-        Head.WRITES: parameter.writes.ctypes.data if plan.access.touches else words([seen]),
-        Head.WRITES_SEEN: seen,
-        Head.PART_COUNT: len(parts),
-        Head.RESULT_COUNT: len(plan.results),
-        Head.TEST_COUNT: len(tests),
-        Head.NONE: reference(None),
-        Head.EXCEPTION: reference(Exception),
-        Head.FINISH: reference(finish),
-        Head.TOKENS: words([reference(token) for token in tokens]),
-        Head.TESTS: words([reference(each) for test in tests for each in test]),
-        Head.PARTS: words([word for part in parts for word in described(*part)]),
-        Head.RESULTS: words(
+    header = {
+        Header.PLAN: plan.address,
+        Header.ARENA: arena.address,
+        Header.BUSY: busy.ctypes.data,
+        Header.WRITES: parameter.writes.ctypes.data if plan.access.touches else words([seen]),
+        Header.WRITES_SEEN: seen,
+        Header.PART_COUNT: len(parts),
+        Header.RESULT_COUNT: len(plan.results),
+        Header.TEST_COUNT: len(tests),
+        Header.NONE: reference(None),
+        Header.EXCEPTION: reference(Exception),
+        Header.FINISH: reference(finish),
+        Header.TOKENS: words([reference(token) for token in tokens]),
+        Header.TESTS: words([reference(each) for test in tests for each in test]),
+        Header.PARTS: words([word for part in parts for word in described(*part)]),
+        Header.RESULTS: words(
             [words([reference(dtype), len(shape), *shape]) for shape, dtype in plan.results]
         ),
     }
-    table = np.array([head[field] for field in Head], INT).view(_Table)
+    table = np.array([header[field] for field in Header], INT).view(_Table)
     table.held = held
-    return interpreter.bound(_definition(), table)
+    return cpython.bound(_definition(), table)

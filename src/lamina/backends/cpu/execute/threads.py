@@ -12,8 +12,8 @@ import numpy as np
 from lamina import machine
 from lamina.backends.cpu.builder.calls import SCRATCH_BYTES
 from lamina.backends.cpu.codegen import jit
-from lamina.backends.cpu.execute import interpreter, walker
-from lamina.backends.cpu.execute.walker import LINE, Pool, Seat
+from lamina.backends.cpu.execute import cpython, walker
+from lamina.backends.cpu.execute.walker import LINE, Pool, Queue
 from lamina.errors import ArgumentError
 from lamina.memory import allocate
 
@@ -22,20 +22,14 @@ MOST_THREADS = 1024
 
 @functools.cache
 def entry_point() -> Callable[..., int]:
-    return interpreter.bound(interpreter.definition(walker.run_plan), None)
-
-
-def _held_lock() -> int:
-    lock: int = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))()
-    ctypes.pythonapi.PyThread_acquire_lock(ctypes.c_void_p(lock), 0)
-    return lock
+    return cpython.bound(cpython.definition(walker.run_plan), None)
 
 
 class ThreadPool:
     """Daemon threads that are parked in native code. They start with the first large call."""
 
     def __init__(self) -> None:
-        self.block = jit.immortal(allocate((Pool.SEATS + LINE * MOST_THREADS,), np.int64))
+        self.block = jit.immortal(allocate((Pool.QUEUES + LINE * MOST_THREADS,), np.int64))
         self.chosen: int | None = None
         self.forget()
 
@@ -64,7 +58,7 @@ class ThreadPool:
             # Threads spin between kernels. More of them than cores would take the time, or the
             # quota, of those that hold items, and every kernel would wait for the scheduler.
             size = min(self.size, machine.available_cores())
-            self.block[Pool.NAP] = self.block[Pool.NAP] or _held_lock()
+            self.block[Pool.SLEEP_LOCK] = self.block[Pool.SLEEP_LOCK] or cpython.held_lock()
             # Where the system allows no more threads, fewer give the same results.
             with contextlib.suppress(RuntimeError, MemoryError):
                 while self._workers < size - 1:
@@ -75,8 +69,8 @@ class ThreadPool:
 
     def _start_worker(self, number: int) -> None:
         prototype = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
-        work = prototype(interpreter.compiled(walker.WORKER, walker.worker))
-        self.block[Pool.SEATS + LINE * number + Seat.LOCK] = _held_lock()
+        work = prototype(cpython.compiled(walker.WORKER, walker.worker))
+        self.block[Pool.QUEUES + LINE * number + Queue.LOCK] = cpython.held_lock()
         scratch = jit.immortal(allocate((SCRATCH_BYTES,), np.uint8))
         arguments = (self.block.ctypes.data, number, scratch.ctypes.data)
         threading.Thread(target=work, args=arguments, name=f"lamina-{number}", daemon=True).start()

@@ -1,10 +1,19 @@
-"""The native code that runs a plan: the entry point, the walk over its table, and the workers.
+"""The walker: generated code that interprets a plan's table, and the workers that help it.
 
-Threads share one control block, with a seat for each. For a parallel instruction, the caller that
-owns the pool puts the job and a range of its items in every seat. A thread claims an item by
-advancing a range, its own first and then the others'. It reads the job only after a claim has
-succeeded, and the owner moves on only when every item is reported done, so a late thread is
-harmless. A seat is one cache line, because each line that changes cores costs up to 100 ns.
+    table                            pool: one work queue for each thread
+    +---------------------------+
+    | header                    |    queue 0       queue 1       queue 2
+    | SERIAL    kernel, 1 item  |    (caller)      (worker)      (worker)
+    | PARALLEL  kernel, 9 items | -> items 0..2    items 3..5    items 6..8
+    | BRANCH    back by 2       |        |             ^
+    | PAUSE     return to Python|        +-- steals ---+  once its own queue is empty
+    | operands  (slot, offset)  |
+    +---------------------------+    an operand's value is frame[slot] + offset
+
+For a parallel instruction, the caller that owns the pool gives each queue a range of the items. A
+thread claims an item by atomically advancing a range. It reads the instruction only after a claim
+has succeeded, and the caller moves on only when every item is reported done, so a late thread is
+harmless. A queue fits one cache line, because moving a line between cores costs up to 100 ns.
 """
 
 from collections.abc import Iterator
@@ -29,7 +38,7 @@ from lamina.backends.cpu.codegen.language import (
     select,
     statement,
 )
-from lamina.backends.cpu.execute.interpreter import api
+from lamina.backends.cpu.execute.cpython import api, buffer_address
 from lamina.ir.dtypes import BOOL, INT
 
 
@@ -67,7 +76,7 @@ class Header(IntEnum):
 
 
 LINE = 16
-"""Words between fields that different threads write: two cache lines, which travel in pairs."""
+"""Words between fields that different threads write. Processors fetch cache lines in pairs."""
 
 
 class Pool(IntEnum):
@@ -75,35 +84,34 @@ class Pool(IntEnum):
 
     THREADS = 0
     OWNED = 1
-    NAP = 2
+    SLEEP_LOCK = 2
     """A lock that is never free: waiting on it with a timeout is a portable short sleep."""
-    SEATS = LINE
+    QUEUES = LINE
 
 
-class Seat(IntEnum):
-    """The words of one thread in the control block."""
+class Queue(IntEnum):
+    """The words of one thread's work queue in the control block."""
 
     RANGE = 0
     """The next item in the low half, and the end in the high half."""
     UNFINISHED = 1
-    ROW = 2
-    """The instruction."""
+    INSTRUCTION = 2
     FRAME = 3
-    CIRCLE = 4
-    """How many seats may have items to spare."""
+    VICTIMS = 4
+    """How many queues to try stealing from. Zero if each got at most one item."""
     ASLEEP = 5
     LOCK = 6
 
 
 SPINS = 1 << 14
-"""How often a waiting thread looks before it sleeps: most of a millisecond."""
+"""How often a waiting thread polls before it sleeps. That takes most of a millisecond."""
 
 
-def _observe(word: Pointer) -> Value:
+def _load_acquire(word: Pointer) -> Value:
     return Value(instruction(f"load atomic i64, {word} acquire, align 8"), INT)
 
 
-def publish(word: Pointer, value: Index) -> None:
+def store_release(word: Pointer, value: Index) -> None:
     statement(f"store atomic {as_value(value)}, {word} release, align 8")
 
 
@@ -112,7 +120,7 @@ def atomically(operation: str, word: Pointer, value: Index) -> Value:
     return Value(instruction(f"atomicrmw {operation} {word}, {as_value(value)} acq_rel"), INT)
 
 
-def _relax() -> None:
+def _spin_hint() -> None:
     if target.host().is_arm:
         call("llvm.aarch64.isb", "void", literal(15, np.int32))
     else:
@@ -139,55 +147,66 @@ def _denormals_flushed() -> Iterator[None]:
         call("llvm.x86.sse.ldmxcsr", "void", modes)
 
 
-def _seat(pool: Pointer, thread: Index) -> Pointer:
-    return pool + (thread * LINE + int(Pool.SEATS))
+def _queue(pool: Pointer, thread: Index) -> Pointer:
+    return pool + (thread * LINE + int(Pool.QUEUES))
 
 
 def _has_items(packed: Value) -> Value:
     return (packed & 0xFFFFFFFF) < (packed >> 32)
 
 
-def _run(row: Pointer, frame: Pointer, scratch: Pointer, item: Index) -> None:
-    kernel, operands = row.follow(Field.KERNEL), row.follow(Field.OPERANDS)
+def _run(entry: Pointer, frame: Pointer, scratch: Pointer, item: Index) -> None:
+    kernel, operands = entry.follow(Field.KERNEL), entry.follow(Field.OPERANDS)
     statement(f"call void {kernel.text}({operands}, {frame}, {scratch}, {as_value(item)})")
 
 
-def _drain(seat: Pointer, scratch: Pointer) -> None:
-    """Run the items of a seat until none is left to claim."""
+def _drain(queue: Pointer, scratch: Pointer) -> None:
+    """Run the items of a queue until none is left to claim."""
     done = Variable(0)
-    with when(_has_items(_observe(seat + Seat.RANGE))), forever() as leave_if:
-        claim = atomically("add", seat + Seat.RANGE, 1)
+    with when(_has_items(_load_acquire(queue + Queue.RANGE))), forever() as leave_if:
+        claim = atomically("add", queue + Queue.RANGE, 1)
         leave_if(~_has_items(claim))
-        _run(seat.follow(Seat.ROW, INT), seat.follow(Seat.FRAME), scratch, claim & 0xFFFFFFFF)
+        _run(
+            queue.follow(Queue.INSTRUCTION, INT),
+            queue.follow(Queue.FRAME),
+            scratch,
+            claim & 0xFFFFFFFF,
+        )
         done.value += 1
         leave_if(~_has_items(claim + 1))
     with when(done.value > 0):
-        atomically("sub", seat + Seat.UNFINISHED, done.value)
+        atomically("sub", queue + Queue.UNFINISHED, done.value)
 
 
-def _share(pool: Pointer, row: Pointer, items: Value, frame: Pointer, scratch: Pointer) -> None:
-    shares = least(_observe(pool + Pool.THREADS), items)
-    for thread in loop(0, shares):
-        seat = _seat(pool, thread)
-        first, end = greatest(items * thread // shares, 1), items * (thread + 1) // shares
-        seat.point(Seat.ROW, row)
-        seat.point(Seat.FRAME, frame)
-        seat[Seat.UNFINISHED], seat[Seat.CIRCLE] = end - first, select(items > shares, shares, 0)
-        publish(seat + Seat.RANGE, (end << 32) | first)
-        asleep = seat + Seat.ASLEEP
-        with when(_observe(asleep) > 0), when(atomically("xchg", asleep, 0) > 0):
-            call("PyThread_release_lock", "void", seat.follow(Seat.LOCK))
-    _run(row, frame, scratch, 0)  # unclaimed: an atomic would wait for the stores above
-    for thread in loop(0, shares):
-        _drain(_seat(pool, thread), scratch)
+def _run_parallel(
+    pool: Pointer, entry: Pointer, items: Value, frame: Pointer, scratch: Pointer
+) -> None:
+    """Run the items of one instruction on all threads, and wait until they are done."""
+    threads = least(_load_acquire(pool + Pool.THREADS), items)
+    for thread in loop(0, threads):
+        queue = _queue(pool, thread)
+        first, end = greatest(items * thread // threads, 1), items * (thread + 1) // threads
+        queue.point(Queue.INSTRUCTION, entry)
+        queue.point(Queue.FRAME, frame)
+        queue[Queue.UNFINISHED], queue[Queue.VICTIMS] = (
+            end - first,
+            select(items > threads, threads, 0),
+        )
+        store_release(queue + Queue.RANGE, (end << 32) | first)
+        asleep = queue + Queue.ASLEEP
+        with when(_load_acquire(asleep) > 0), when(atomically("xchg", asleep, 0) > 0):
+            call("PyThread_release_lock", "void", queue.follow(Queue.LOCK))
+    _run(entry, frame, scratch, 0)  # in no queue: claiming it would wait for the stores above
+    for thread in loop(0, threads):
+        _drain(_queue(pool, thread), scratch)
     spins = Variable(0)
-    for thread in loop(0, shares):
+    for thread in loop(0, threads):
         with forever() as leave_if:
-            leave_if(_observe(_seat(pool, thread) + Seat.UNFINISHED).equals(0))
-            _relax()
+            leave_if(_load_acquire(_queue(pool, thread) + Queue.UNFINISHED).equals(0))
+            _spin_hint()
             spins.value += 1
             with when(spins.value > 4 * SPINS):  # the thread that holds an item may need this core
-                _wait_for(pool.follow(Pool.NAP), 20)
+                _wait_for(pool.follow(Pool.SLEEP_LOCK), 20)
 
 
 def walk(table: Pointer, frame: Pointer, scratch: Pointer, start: Value, single: Value) -> Value:
@@ -202,22 +221,22 @@ def walk(table: Pointer, frame: Pointer, scratch: Pointer, start: Value, single:
     counter = Variable(start)
     with forever() as leave_if:
         leave_if(counter.value >= table[Header.INSTRUCTIONS])
-        row = table + (counter.value * len(Field) + len(Header))
-        code, slot, offset = row[Field.CODE], row[Field.SLOT], row[Field.OFFSET]
+        entry = table + (counter.value * len(Field) + len(Header))
+        code, slot, offset = entry[Field.CODE], entry[Field.SLOT], entry[Field.OFFSET]
         with when(code.equals(Code.PAUSE)), when((frame.follow(slot, BOOL) + offset)[0]):
             counter.value = ~counter.value
             leave_if(literal(1, BOOL))
         with when(code < Code.PAUSE):
             items, shared = frame[slot] + offset, code.equals(Code.PARALLEL) & owner.value
             with when(shared):
-                _share(pool, row, items, frame, scratch)
+                _run_parallel(pool, entry, items, frame, scratch)
             for item in loop(0, select(shared, 0, items)):
-                _run(row, frame, scratch, item)
+                _run(entry, frame, scratch, item)
         taken = code.equals(select(frame[slot].differs(0), Code.BRANCH_IF, Code.BRANCH_UNLESS))
         counter.value += select(taken, offset, 1)
         leave_if(single > 0)
     with when(owner.value):
-        publish(pool + Pool.OWNED, 0)
+        store_release(pool + Pool.OWNED, 0)
     stopped: Value = counter.value
     return stopped
 
@@ -240,14 +259,10 @@ def run_plan() -> None:
     start, single = (
         Value(call("PyLong_AsLongLong", "i64", arguments.follow(i)), INT) for i in (2, 3)
     )
-    view, result = local(10, INT), Variable(Pointer("null"))  # a Py_buffer, whose address is first
+    result = Variable(Pointer("null"))
     with forever() as leave_if:
         for index in loop(4, Value("%count", INT)):
-            simple = literal(0, np.int32)
-            status = call("PyObject_GetBuffer", "i32", arguments.follow(index), view, simple)
-            leave_if(Value(status, simple.dtype) < 0)
-            frame[index + (FIRST_ARRAY - 4)] = view[0]
-            call("PyBuffer_Release", "void", view)  # the caller's reference keeps the memory
+            frame[index + (FIRST_ARRAY - 4)] = buffer_address(arguments.follow(index), leave_if)
         result.value = api("PyLong_FromLongLong", run(table, frame, start, single))
         leave_if(literal(1, BOOL))
     statement(f"ret {result.value}")
@@ -257,23 +272,23 @@ WORKER = "void @{}(ptr %pool, i64 %thread, ptr %scratch)"
 
 
 def worker() -> None:
-    """A thread's whole life: watch its range, help with what appears there, sleep when idle."""
+    """A worker's main loop: poll its queue, drain it, steal from the others, and sleep if idle."""
     pool, thread, scratch = Pointer("%pool", INT), Value("%thread", INT), Pointer("%scratch")
-    seat, idle = _seat(pool, thread), Variable(0)
+    queue, idle = _queue(pool, thread), Variable(0)
     with _denormals_flushed(), forever():
-        with when(_has_items(_observe(seat + Seat.RANGE))):
-            for line in range(2):  # a loop changes the frame with each step
-                (seat.follow(Seat.FRAME, INT) + 8 * line).prefetch(1)
-            circle = _observe(seat + Seat.CIRCLE)
-            _drain(seat, scratch)
-            for turn in loop(1, circle):
-                _drain(_seat(pool, (thread + turn) % circle), scratch)
+        with when(_has_items(_load_acquire(queue + Queue.RANGE))):
+            for line in range(2):  # the caller rewrites the frame at each step of a loop
+                (queue.follow(Queue.FRAME, INT) + 8 * line).prefetch(1)
+            victims = _load_acquire(queue + Queue.VICTIMS)
+            _drain(queue, scratch)
+            for distance in loop(1, victims):
+                _drain(_queue(pool, (thread + distance) % victims), scratch)
             idle.value = 0
-        _relax()
+        _spin_hint()
         idle.value += 1
         with when(idle.value > SPINS):
             # Missing a wake-up here costs only time: the others take this thread's items.
-            publish(seat + Seat.ASLEEP, 1)
-            _wait_for(seat.follow(Seat.LOCK), -1)
+            store_release(queue + Queue.ASLEEP, 1)
+            _wait_for(queue.follow(Queue.LOCK), -1)
             idle.value = 0
     statement("ret void")
