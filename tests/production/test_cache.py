@@ -107,7 +107,7 @@ def test_names_follow_the_processor_llvm_and_the_source(owner, name, value, monk
 def test_each_change_of_the_code_generator_counts(tmp_path):
     copy = shutil.copytree(Path(lm.__file__).parent, tmp_path / "lamina")
     digests = {cache._source_digest(copy)}
-    for name in ("backends/cpu/kernels/winograd/scheme.py", "ir/primitives/elementwise.py"):
+    for name in ("backends/cpu/kernels/conv/winograd/scheme.py", "ir/primitives/elementwise.py"):
         (copy / name).write_bytes((copy / name).read_bytes() + b"\n")
         digests.add(cache._source_digest(copy))
     assert len(digests) == 3

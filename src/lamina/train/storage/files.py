@@ -1,6 +1,7 @@
 """Safetensors files that are written whole or not at all, and that notice damage when read."""
 
 import contextlib
+import functools
 import json
 import os
 import secrets
@@ -12,7 +13,7 @@ from typing import BinaryIO, TypeAlias
 
 import numpy as np
 
-from lamina import memory
+from lamina import atomic, memory
 from lamina.errors import ArgumentError, DamagedFileError, FileError, located
 from lamina.train.storage import locks, safetensors
 
@@ -76,15 +77,13 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         target.parent.mkdir(parents=True, exist_ok=True)
         remove_abandoned(target.parent)
         unfinished = target.with_name(UNFINISHED.replace("*", secrets.token_hex(8)))
-        with locks.locked(unfinished.with_suffix(".lock"), wait=True):
-            try:
-                with _created_like(target, unfinished) as file:
-                    yield file
-                    file.flush()
-                    os.fsync(file.fileno())
-                unfinished.replace(target)
-            finally:
-                locks.remove(unfinished)
+        with (
+            locks.locked(unfinished.with_suffix(".lock"), wait=True),
+            atomic.replacing(target, unfinished, functools.partial(_open_like, target)) as file,
+        ):
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
     with contextlib.suppress(OSError):  # Windows and some network drives cannot sync a folder
         folder = os.open(target.parent, os.O_RDONLY)
         try:
@@ -102,21 +101,21 @@ def remove_abandoned(folder: Path) -> None:
                     locks.remove(path.with_suffix(".partial"))
 
 
-def _created_like(original: Path, path: Path) -> BinaryIO:
-    """A new file with the owner and the mode of `original`, if there is one."""
+def _open_like(original: Path, path: str, flags: int) -> int:
+    """Create a file with the owner and the mode of `original`, if there is one."""
     try:
         status = original.stat()
     except FileNotFoundError:
-        return path.open("xb")
+        return os.open(path, flags, 0o666)
     # Private at first: whoever opened it before it had its mode could go on reading.
-    file = open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600))  # noqa: SIM115
+    descriptor = os.open(path, flags, 0o600)
     if os.name == "posix":
         for owner in (-1, status.st_uid):  # anyone may keep the group, but only root the owner
             with contextlib.suppress(OSError):
-                os.fchown(file.fileno(), owner, status.st_gid)
+                os.fchown(descriptor, owner, status.st_gid)
         with contextlib.suppress(OSError):  # some file systems have no modes
-            os.fchmod(file.fileno(), stat.S_IMODE(status.st_mode))
-    return file
+            os.fchmod(descriptor, stat.S_IMODE(status.st_mode))
+    return descriptor
 
 
 def dump(

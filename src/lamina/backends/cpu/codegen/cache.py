@@ -16,6 +16,7 @@ import numpy as np
 import platformdirs
 
 import lamina.errors
+from lamina import atomic
 from lamina.backends.cpu import target
 
 CAPACITY = 256 << 20
@@ -24,7 +25,7 @@ BLOCK = 4096
 """What even a small file takes up."""
 
 _OURS = re.compile(r"k[0-9a-f]{40}(\.[0-9a-f]{16})?")
-"""Entries and their drafts. Nothing else is ever deleted."""
+"""Entries and their temporary files. Nothing else is ever deleted."""
 _UNAVAILABLE = OSError, RuntimeError
 """The second is for a user without a home. Without the cache, only the first call is slower."""
 _allowance: Counter[Path] = Counter()
@@ -124,13 +125,9 @@ def store(name: str, code: bytes) -> None:
         if _allowance[folder] < 0:
             _allowance[folder] = CAPACITY // 16
             _trim(folder, CAPACITY - _allowance[folder] - len(code) - BLOCK)
-        draft = folder / f"{name}.{secrets.token_hex(8)}"
-        try:
-            with open(draft, "xb", opener=_opener) as file:
-                file.write(_checksum(name, code) + code)
-            draft.replace(folder / name)
-        finally:
-            draft.unlink(missing_ok=True)
+        temporary = folder / f"{name}.{secrets.token_hex(8)}"
+        with atomic.replacing(folder / name, temporary, _opener) as file:
+            file.write(_checksum(name, code) + code)
 
 
 def _trim(folder: Path, room: int) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from lamina import atomic
 from lamina.errors import ConversionError, FileError, located
 from lamina.interop.onnx.export.axes import Group
 from lamina.interop.onnx.export.draft import ADVICE, Draft, Scope, Step
@@ -47,11 +48,8 @@ def save(model: onnx.ModelProto, path: str | os.PathLike[str]) -> None:
     target = Path(path).resolve()
     partial = target.parent / f".{uuid.uuid4().hex}.partial"
     try:
-        try:
-            partial.write_bytes(model.SerializeToString())
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
+        with atomic.replacing(target, partial) as file:
+            file.write(model.SerializeToString())
     except OSError as error:
         raise FileError(f"cannot write {os.fspath(path)!r}: {error.strerror}") from error
 
