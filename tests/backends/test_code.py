@@ -10,8 +10,8 @@ from fuzz import settings
 from lamina import nn
 from lamina.backends.cpu.builder.calls import Builder
 from lamina.backends.cpu.codegen import jit
-from lamina.backends.cpu.kernels.elementwise.formula import PRODUCED, passing
-from lamina.backends.cpu.kernels.gemm.blocking import cut
+from lamina.backends.cpu.kernels.elementwise.formula import PRODUCED, identity
+from lamina.backends.cpu.kernels.gemm.blocking import partition
 from lamina.backends.cpu.kernels.gemm.tile import UNROLLED, TileShape
 from lamina.backends.cpu.target import TARGETS, Machine
 
@@ -96,7 +96,7 @@ def test_large_layers_have_work_for_many_cores(name):
 
 
 def test_every_cut_has_work_for_each_item_and_sums_the_same_blocks_on_any_cores():
-    random, folding = np.random.default_rng(0), passing(PRODUCED, np.dtype("f"), "add")
+    random, folding = np.random.default_rng(0), identity(PRODUCED, np.dtype("f"), "add")
     for _ in range(3000):
         description = random.choice(list(TARGETS))
         tile = TileShape(int(random.integers(2, 9)), int(random.integers(1, 9)))
@@ -105,8 +105,8 @@ def test_every_cut_has_work_for_each_item_and_sums_the_same_blocks_on_any_cores(
         for cores in (1, 2, 6, 64):
             with settings.on_cores(cores):
                 builder = Builder(TARGETS[description], (), 2)
-            for formula in (passing(PRODUCED, np.dtype("f")), folding):
-                work = cut(builder, tile, extents, 4 * extents[2], formula)
+            for formula in (identity(PRODUCED, np.dtype("f")), folding):
+                work = partition(builder, tile, extents, 4 * extents[2], formula)
                 for split in (work.blocking.tiles, work.blocking.panels):
                     assert 1 <= split.blocks.value <= split.units.value
             row_blocks.add(work.row_blocks)

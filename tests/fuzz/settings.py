@@ -80,8 +80,10 @@ def eager_skipping():
 
 def eager_pairs():
     """Products of few rows are paired as those of many are."""
-    pays = pairs.pays
-    return replaced((pairs, "pays", lambda target, rows, *others: pays(target, 4096, *others)))
+    is_profitable = pairs.is_profitable
+    return replaced(
+        (pairs, "is_profitable", lambda target, rows, *others: is_profitable(target, 4096, *others))
+    )
 
 
 @contextmanager

@@ -18,7 +18,7 @@ def _room(buffer: Buffer) -> int:
     return round_up(max(buffer.size, 1), ALIGNMENT)
 
 
-def offer(sources: list[Strided], sinks: list[Strided], read: list[Strided]) -> None:
+def allow_in_place(sources: list[Strided], sinks: list[Strided], read: list[Strided]) -> None:
     """Let sinks overwrite the sources that are laid out like them, and used in no other way."""
     counts = Counter(array.buffer for array in (*read, *sinks))
     free = [x for x in sources if x.is_whole and counts[x.buffer] == 1]

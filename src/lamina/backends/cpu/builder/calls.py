@@ -11,9 +11,9 @@ import copy
 import functools
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -22,7 +22,6 @@ from lamina.backends.cpu.builder.buffers import Address, Buffer, Runtime, Stride
 from lamina.backends.cpu.codegen import jit
 from lamina.backends.cpu.codegen.control import define
 from lamina.backends.cpu.codegen.language import Pointer, Value, statement
-from lamina.backends.cpu.kernels.elementwise.formula import Formula
 from lamina.backends.cpu.target import Target
 from lamina.ir.context import Origin
 from lamina.ir.dtypes import FLOAT, INT
@@ -36,6 +35,9 @@ SCRATCH_BYTES = 4 << 20
 ITEM_CYCLES = 8_000
 """Work is cut into items of about this cost or more: claiming one is then negligible."""
 MOST_ITEMS = 256
+MOST_TEMPLATES = 2048
+
+T = TypeVar("T", bound=type)
 
 _cores = functools.cache(machine.available_cores)
 
@@ -63,6 +65,15 @@ _NUMBER = Blank("?")
 _pointer_to = functools.cache(lambda dtype: Blank(f"*{dtype.char}"))
 
 
+_STATIC_TYPES: set[type] = set()
+
+
+def static(kind: T) -> T:
+    """Mark a type of tuple that never holds operands, so that no call spends time searching it."""
+    _STATIC_TYPES.add(kind)
+    return kind
+
+
 def _blanked(value: Any, operands: list[Address | Runtime]) -> Any:
     """The tuple `value` without its operands, which go to `operands`."""
     entries = []
@@ -70,7 +81,7 @@ def _blanked(value: Any, operands: list[Address | Runtime]) -> Any:
         if (kind := type(entry)) is Runtime or kind is Address:
             operands.append(entry)
             entry = _NUMBER if kind is Runtime else _pointer_to(entry.dtype)
-        elif kind is not Formula and isinstance(entry, tuple):  # a formula holds none
+        elif isinstance(entry, tuple) and kind not in _STATIC_TYPES:
             entry = _blanked(entry, operands)
         entries.append(entry)
     return tuple.__new__(type(value), entries)
@@ -124,8 +135,8 @@ class Call:
         self, function: Callable[..., None], items: int, arguments: dict[str, Any], target: Target
     ) -> None:
         self.items, self.operands = items, list[Address | Runtime]()
-        static = _blanked(tuple(arguments.items()), self.operands)
-        self.kernel = _shared_kernel(function, target, static)
+        key = _blanked(tuple(arguments.items()), self.operands)
+        self.kernel = _shared_kernel(function, target, key)
 
     @property
     def buffers(self) -> list[Buffer]:
@@ -216,7 +227,7 @@ class Builder:
         self.cores = _cores()
         self.enough_items = self.cores * divide_up(self.cores, 2)
         """The more cores, the likelier that one is slow, and that others must take its items."""
-        self.turn: Runtime | None = None
+        self.loop_step: Runtime | None = None
         """Within a loop, the number of the step."""
         self.fixed_extents = frozenset([0, 1, *fixed_extents])
 
@@ -250,3 +261,38 @@ class Builder:
         if items:
             call = Call(kernel, items, arguments, self.target)
             self.entries.append(Entry(call, description, self.origins, cycles, flops))
+
+    def memoized(
+        self, key: Hashable, arrays: Sequence[Strided], launch: Callable[[Sequence[Strided]], None]
+    ) -> None:
+        """`launch(arrays)`, whose calls must depend only on `key` and on the arrays' layouts.
+
+        A new batch size leaves much of a plan as it was, such as all work on the weights. Those
+        calls are copied from a template, and only their addresses are filled in.
+        """
+        if any(array.buffer is None for array in arrays):
+            launch(arrays)
+            return
+        layouts = [(x.dtype, x.shape, x.strides, x.live) for x in arrays]
+        key = (key, self.target, self.fixed_extents, *layouts)
+        if (template := self.templates.get(key)) is None:
+            dummies = [Strided(Buffer(0), x.dtype, x.shape, x.strides, 0, x.live) for x in arrays]
+            main, self.entries = self.entries, []
+            launch(dummies)
+            template, self.entries = ([x.buffer for x in dummies], self.entries), main
+            if len(self.templates) >= MOST_TEMPLATES:
+                self.templates.clear()
+            self.templates[key] = template
+        actual = dict(zip(template[0], [array.address for array in arrays], strict=True))
+
+        def relocated(address: Address) -> Address:
+            if address.buffer not in actual:  # a temporary of the launch
+                actual[address.buffer] = Address(Buffer(address.buffer.size), 0, address.dtype)
+            buffer, offset, _ = actual[address.buffer]
+            return Address(buffer, offset + address.offset, address.dtype)
+
+        for entry in template[1]:
+            call = copy.copy(entry.action)
+            assert isinstance(call, Call)
+            call.operands = [relocated(x) if type(x) is Address else x for x in call.operands]
+            self.entries.append(Entry(call, entry.description, self.origins, entry.cycles))

@@ -178,6 +178,11 @@ def bundles(extent: Index, width: int, tail: Index | None = None) -> Iterator[li
         yield from ([vector] for vector in vectors(extent, whole, tail))
 
 
+def even_split(units: Index, parts: Index, part: Value) -> tuple[Value, Value]:
+    """The first unit and the end of one of `parts` ranges, whose lengths differ by one at most."""
+    return part * units // parts, (part + 1) * units // parts
+
+
 def unravel(index: Index, extents: Sequence[Index]) -> list[Index]:
     """The coordinates of a row-major `index`."""
     coordinates: list[Index] = []

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from lamina.backends.cpu.builder.buffers import Strided, runtime
 from lamina.backends.cpu.builder.calls import Builder
 from lamina.backends.cpu.kernels.elementwise import loops
-from lamina.backends.cpu.kernels.elementwise.formula import LOAD, Access, Formula, Patch, passing
+from lamina.backends.cpu.kernels.elementwise.formula import LOAD, Access, Formula, Patch, identity
 from lamina.ir.graph import Operator
 
 
@@ -43,7 +43,7 @@ class Epilogue(NamedTuple):
                 final = sink._replace(shape=(1, sink.shape[1] if sink.strides[1] else 1))
                 loops.run(
                     builder,
-                    passing(LOAD, sink.dtype, fold),
+                    identity(LOAD, sink.dtype, fold),
                     [partial],
                     [final],
                     partial.shape,

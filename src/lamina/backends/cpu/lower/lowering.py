@@ -16,7 +16,7 @@ from lamina.backends.cpu.execute.plan import Workspace
 from lamina.backends.cpu.execute.walker import atomically
 from lamina.backends.cpu.kernels import indexing, schedule
 from lamina.backends.cpu.kernels.elementwise import loops
-from lamina.backends.cpu.kernels.elementwise.formula import LOAD, PRODUCED, Formula, Step, passing
+from lamina.backends.cpu.kernels.elementwise.formula import LOAD, PRODUCED, Formula, Step, identity
 from lamina.backends.cpu.kernels.gemm.matmul import Product
 from lamina.backends.cpu.kernels.native import Epilogue, Native, Producer
 from lamina.backends.cpu.lower import overlap, repetition
@@ -179,7 +179,7 @@ class Lowering(ConvertBase[Strided]):
         arrays: dict[Tensor, Strided] = {}
         reading = enumerate(steps if self.replaces else ())
         last_read = {underlying(x): number for number, step in reading for x in step.inputs}
-        is_outermost = self.builder.turn is None
+        is_outermost = self.builder.loop_step is None
         ordered = overlap.overlapped(steps, self.builder.target) if is_outermost else steps
         for number, step in enumerate(ordered):
             if isinstance(step, overlap.Overlap):
@@ -275,7 +275,7 @@ class Lowering(ConvertBase[Strided]):
             case Producer() as producer:
                 result = outputs[0]
                 plain = Epilogue(
-                    passing(PRODUCED, result.dtype), [], [result.regrouped(_matrix(result.shape))]
+                    identity(PRODUCED, result.dtype), [], [result.regrouped(_matrix(result.shape))]
                 )
                 producer.lower(builder, *inputs, plain, *outputs[1:])
             case Native() as native:
@@ -325,7 +325,7 @@ class Lowering(ConvertBase[Strided]):
             for array, result in zip(results.values(), formula.results, strict=True)
         ]
         if shape and shape[-1] % builder.target.lanes == 0:  # a load would wait for a masked store
-            arena.offer(sources, sinks, [arrays[x] for x in group.inputs])
+            arena.allow_in_place(sources, sinks, [arrays[x] for x in group.inputs])
         if producer := group.producer:
             assert isinstance(producer.operator, Producer)
             inputs = [arrays[tensor] for tensor in producer.inputs]
@@ -360,7 +360,7 @@ class Lowering(ConvertBase[Strided]):
             else x
             for x in sources
         ]
-        if sources != sinks or formula != passing(LOAD, sinks[0].dtype):
+        if sources != sinks or formula != identity(LOAD, sinks[0].dtype):
             with self._committing():
                 loops.run(builder, formula, sources, sinks, shape)
 

@@ -80,9 +80,9 @@ def repeat(
 
     advance(restart=True)
     start = len(builder.entries)
-    outer, builder.turn = builder.turn, Runtime(0, slots[0])
+    outer, builder.loop_step = builder.loop_step, Runtime(0, slots[0])
     run.lower(given, wanted, Live(slots[1], body.rows) if body.rows and body.rows > 1 else None)
-    builder.turn = outer
+    builder.loop_step = outer
     if count > 1:
         advance(restart=False)
         repeated = builder.entries[start:]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from lamina.backends.cpu.builder.arena import place
 from lamina.backends.cpu.builder.buffers import ARENA, Address, Buffer, Runtime, Strided, runtime
 from lamina.backends.cpu.builder.calls import Builder, Fork, frame, scratch
-from lamina.backends.cpu.codegen.control import dot, loop, unravel
+from lamina.backends.cpu.codegen.control import dot, even_split, loop, unravel
 from lamina.backends.cpu.codegen.language import Index, Pointer, Value, literal
 from lamina.backends.cpu.execute import walker
 from lamina.backends.cpu.kernels.schedule import BYTE
@@ -33,7 +33,7 @@ def run_slices(
     for slot in loop(0, used):
         own[slot] = frame()[slot]
     own.point(base, own)
-    for index in loop(item * total // items, (item + 1) * total // items):
+    for index in loop(*even_split(total, items, item)):
         own[number] = index
         walker.walk(tables.follow(0, INT), own, scratch(), literal(0), literal(0))
 

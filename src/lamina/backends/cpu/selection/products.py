@@ -47,7 +47,11 @@ def matrix_product(setting: Setting, a: Tensor, b: Tensor) -> Any:
 def product(setting: Setting, a: Tensor, b: Tensor) -> Any:
     rows = a.size // a.shape[-1] if b.ndim == 2 else a.shape[-2]
     if b.ndim == 2:
-        is_ready = setting.fixed and not runs_down(b) and sparse_row.pays(setting.target, *b.shape)
+        is_ready = (
+            setting.fixed
+            and not runs_down(b)
+            and sparse_row.is_profitable(setting.target, *b.shape)
+        )
         if rows == 1 and is_ready and density(a) < 1:
             return sparse_row.SparseProduct()(a, b, _probes(b))
         if not runs_down(a) and (y := shortened(setting, a, b, POINT, rows)) is not None:
@@ -79,7 +83,7 @@ def shortened(setting: Setting, x: Tensor, matrix: Tensor, windows: Windows, row
         form = Form(columns, sparse.panel_vectors(target, columns), True)
         packed = Pack(form.vectors * target.lanes)(matrix)
         return sparse.SparseConvolution(windows, form)(x, packed, _probes(matrix))
-    if in_loop or not pairs.pays(target, rows, depth, columns, fixed):
+    if in_loop or not pairs.is_profitable(target, rows, depth, columns, fixed):
         return None
     return pairs.PairedConvolution(windows, columns)(x, pairs.balanced_panels(target, matrix))
 

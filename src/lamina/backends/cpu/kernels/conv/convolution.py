@@ -11,7 +11,7 @@ from lamina.backends.cpu.codegen.control import counting, loop, unravel, vectors
 from lamina.backends.cpu.codegen.language import Index, Pointer, Value, least, select, zeros
 from lamina.backends.cpu.kernels.elementwise import loops
 from lamina.backends.cpu.kernels.elementwise.formula import Patch
-from lamina.backends.cpu.kernels.gemm.blocking import MOST_BLOCK_ROWS, Blocking, cut
+from lamina.backends.cpu.kernels.gemm.blocking import MOST_BLOCK_ROWS, Blocking, partition
 from lamina.backends.cpu.kernels.gemm.tile import (
     Form,
     Handover,
@@ -142,7 +142,7 @@ class DirectConvolution(Producer):
         shape = tile_shape(target, rows, self.form.vectors)
         row_bytes = 4 * depth * min(taps, math.prod(axis.pitch for axis in sweeps))
         product = (groups.size, rows, taps * depth, self.form.columns)
-        work = cut(builder, shape, product, row_bytes, epilogue.formula)
+        work = partition(builder, shape, product, row_bytes, epilogue.formula)
         padded = transposed or any(w.before or w.after for w in self.windows)
         with epilogue.bound(builder, work.row_blocks) as patch:
             builder.launch(

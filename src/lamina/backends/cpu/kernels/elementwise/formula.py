@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from lamina.backends.cpu.builder.calls import static
 from lamina.backends.cpu.codegen.control import Variable, dot, vectors
 from lamina.backends.cpu.codegen.language import (
     Index,
@@ -57,6 +58,7 @@ class Result(NamedTuple):
     fold: str | None = None
 
 
+@static
 class Formula(NamedTuple):
     steps: tuple[Step, ...]
     results: tuple[Result, ...]
@@ -77,7 +79,7 @@ class Formula(NamedTuple):
 
 
 @functools.cache
-def passing(function: str, dtype: DType, fold: str | None = None) -> Formula:
+def identity(function: str, dtype: DType, fold: str | None = None) -> Formula:
     """The formula that only stores, or reduces, its one source or produced value."""
     return Formula((Step(function, (0,), dtype),), (Result(0, fold),))
 

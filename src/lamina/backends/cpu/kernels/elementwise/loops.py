@@ -4,10 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from lamina.backends.cpu.builder import templates
 from lamina.backends.cpu.builder.buffers import ARENA, Strided, runtime
 from lamina.backends.cpu.builder.calls import Builder, item_count
-from lamina.backends.cpu.codegen.control import bundles, counting, loop, vectors, when
+from lamina.backends.cpu.codegen.control import bundles, counting, even_split, loop, vectors, when
 from lamina.backends.cpu.codegen.language import (
     Index,
     Value,
@@ -27,7 +26,7 @@ from lamina.backends.cpu.kernels.elementwise.formula import (
     Patch,
     Result,
     Totals,
-    passing,
+    identity,
 )
 from lamina.ir.primitives.movement import Region, along, permuted
 from lamina.ir.tensor import Shape
@@ -55,8 +54,7 @@ class Grid(NamedTuple):
 
 
 def nest(item: Value, grid: Grid, patch: Patch, body: str) -> None:
-    first, end = (at * grid.total // grid.items for at in (item, item + 1))
-    for _, block in counting(first, end, grid.blocks):
+    for _, block in counting(*even_split(grid.total, grid.items, item), grid.blocks):
         sizes = [1] * (len(block) - 2) + [grid.patch_rows, grid.patch_columns]
         extents = {len(block) - 2: grid.rows, len(block) - 1: grid.columns}
         is_real: Value | bool = True
@@ -177,8 +175,7 @@ def run(
     """Launch `formula` over `shape`. The sinks of folds have extent 1 along the `reduced` axes."""
     if 0 not in shape:
         count, key = len(sources), (formula, shape, *reduced)
-        templates.record(
-            builder,
+        builder.memoized(
             key,
             [*sources, *sinks],
             lambda arrays: _run(builder, formula, arrays[:count], arrays[count:], shape, reduced),
@@ -196,7 +193,7 @@ def _run(
     reduced = [axis for axis in reduced if shape[axis] > 1]
     if not reduced:
         formula = formula._replace(results=tuple(Result(step) for step, _ in formula.results))
-    copies = formula == passing(LOAD, sinks[0].dtype)
+    copies = formula == identity(LOAD, sinks[0].dtype)
     if not copies:  # turning squares once beats gathering each vector
         sources = [
             contiguous(builder, x) if _crosses(x) and 0 not in x.strides else x for x in sources
@@ -277,7 +274,7 @@ def _launch(
             kept = tuple(1 if axis.reduced else axis.extent for axis in axes)
             final = array._replace(shape=kept, strides=tuple(strides))
             array = Strided.empty(left, array.dtype)
-            finishes.append((passing(LOAD, array.dtype, fold), [array], [final], left, unfinished))
+            finishes.append((identity(LOAD, array.dtype, fold), [array], [final], left, unfinished))
             strides = list(array.strides)
             hops = [s if i == inner else s * steps[i] for i, s in enumerate(strides)]
         accesses.append(access(array, strides, hops, inner if fold else None))
@@ -318,11 +315,11 @@ def _varying(stride: int) -> Any:
 def copy(builder: Builder, source: Strided, sink: Strided) -> None:
     order = tuple(sorted(range(len(sink.shape)), key=lambda axis: -abs(sink.strides[axis])))
     arrays = [source.broadcast(sink.shape).transposed(order)], [sink.transposed(order)]
-    run(builder, passing(LOAD, sink.dtype), *arrays, permuted(sink.shape, order))
+    run(builder, identity(LOAD, sink.dtype), *arrays, permuted(sink.shape, order))
 
 
 def clear(builder: Builder, sink: Strided) -> None:
-    run(builder, passing(LITERAL, sink.dtype), [], [sink], sink.shape)
+    run(builder, identity(LITERAL, sink.dtype), [], [sink], sink.shape)
 
 
 def copied(builder: Builder, array: Strided) -> Strided:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from lamina.backends.cpu.builder.buffers import runtime
 from lamina.backends.cpu.builder.calls import Builder, item_count
-from lamina.backends.cpu.codegen.control import loop
+from lamina.backends.cpu.codegen.control import even_split, loop
 from lamina.backends.cpu.codegen.language import Index, Value, least, select
 from lamina.backends.cpu.kernels.elementwise.formula import Formula
 from lamina.backends.cpu.kernels.gemm.tile import Pace, TileShape
@@ -26,7 +26,7 @@ class Split(NamedTuple):
     def locate(self, item: Value) -> tuple[Value, Value, Value]:
         """An item's block, with its first unit and its end."""
         block = item // self.period % self.blocks
-        return block, block * self.units // self.blocks, (block + 1) * self.units // self.blocks
+        return block, *even_split(self.units, self.blocks, block)
 
 
 class Blocking(NamedTuple):
@@ -60,7 +60,7 @@ class Blocking(NamedTuple):
         )
 
 
-class Cut(NamedTuple):
+class Partition(NamedTuple):
     blocking: Blocking
     items: int
     row_blocks: int
@@ -69,14 +69,14 @@ class Cut(NamedTuple):
     pace: Pace | None
 
 
-def cut(
+def partition(
     builder: Builder,
     tile: TileShape,
     extents: tuple[int, int, int, int],
     row_bytes: int,
     formula: Formula,
     least_columns: int = 1,
-) -> Cut:
+) -> Partition:
     """Blocks whose left rows, of `row_bytes` each, stay in the second cache beside a panel.
 
     `extents` are the matrices, rows, depth and columns. Few cores get few items, which is faster
@@ -89,7 +89,7 @@ def cut(
     # With few rows, reading the panel from the second cache takes longer than the products.
     cycles = matrices * panels * tile.vectors * max(rows, 4) * (depth / 2 + 4)
     wanted = divide_up(item_count(cycles, 64), matrices)
-    if builder.turn is not None and tiles == 1:
+    if builder.loop_step is not None and tiles == 1:
         # Sharing a loop's step costs a microsecond, so only if each thread's panels stay cached.
         wanted = min(divide_up(weight_bytes, target.level2 // 2), 16)
     useful, folds = divide_up(builder.enough_items, matrices), formula.folds and tiles > 1
@@ -122,11 +122,11 @@ def cut(
     splits = zip((tiles, panels), (row_blocks, panel_blocks), periods, strict=True)
     blocking = Blocking(runtime(rows), tile.rows, *[Split(*map(runtime, s)) for s in splits])
     # Only a loop finds its weights in the cache, and then only if they are small.
-    cached = 2 * target.level1 if builder.turn is None else target.level2 // 4
+    cached = 2 * target.level1 if builder.loop_step is None else target.level2 // 4
     streams = weight_bytes * matrices > cached and rows > 2
     pace = Pace.over(width, tiles // row_blocks) if streams else None
     items = matrices * row_blocks * panel_blocks
-    return Cut(blocking, items, row_blocks, tiles // row_blocks, cycles, pace)
+    return Partition(blocking, items, row_blocks, tiles // row_blocks, cycles, pace)
 
 
 def _even(count: int) -> int:

@@ -10,8 +10,8 @@ from lamina.backends.cpu.builder.calls import Builder
 from lamina.backends.cpu.codegen.control import dot, loop, unravel
 from lamina.backends.cpu.codegen.language import Index, Value, least
 from lamina.backends.cpu.kernels.elementwise import loops
-from lamina.backends.cpu.kernels.elementwise.formula import PRODUCED, Access, Patch, passing
-from lamina.backends.cpu.kernels.gemm.blocking import Blocking, cut
+from lamina.backends.cpu.kernels.elementwise.formula import PRODUCED, Access, Patch, identity
+from lamina.backends.cpu.kernels.gemm.blocking import Blocking, partition
 from lamina.backends.cpu.kernels.gemm.tile import (
     Form,
     Handover,
@@ -92,7 +92,7 @@ class Product(Producer):
     ) -> None:
         """Write the products to [matrices, rows, columns] that lie at any distances."""
         flat = sink._replace(shape=(sink.size, self.form.columns), strides=(1, 1))
-        plain = Epilogue(passing(PRODUCED, sink.dtype), [], [flat])
+        plain = Epilogue(identity(PRODUCED, sink.dtype), [], [flat])
         self._launch(builder, a, b, plain, description, sink.strides[:2])
 
     def _launch(
@@ -114,7 +114,7 @@ class Product(Producer):
         a = a.broadcast((*batch, rows, depth))
         count, shape = math.prod(batch), tallest_tile(target, self.form.vectors)
         extents = (count, rows, depth, self.form.columns)
-        work = cut(builder, shape, extents, 4 * depth, epilogue.formula)
+        work = partition(builder, shape, extents, 4 * depth, epilogue.formula)
         live = epilogue.sinks[0].live
         row, column = map(builder.sized, a.strides[-2:])
         with epilogue.bound(builder, count * work.row_blocks) as patch:
@@ -135,5 +135,5 @@ class Product(Producer):
                 epilogue=patch,
                 pitches=pitches,
                 limit=live and live.limit(count * rows),
-                turn=builder.turn or runtime(0),
+                turn=builder.loop_step or runtime(0),
             )

@@ -33,7 +33,7 @@ from lamina.backends.cpu.codegen.language import (
     zeros,
 )
 from lamina.backends.cpu.kernels.elementwise.formula import Patch
-from lamina.backends.cpu.kernels.gemm.blocking import Blocking, cut
+from lamina.backends.cpu.kernels.gemm.blocking import Blocking, partition
 from lamina.backends.cpu.kernels.gemm.tile import (
     Form,
     Handover,
@@ -83,7 +83,7 @@ ROW_FLOOR, COLUMN_FLOOR = 2.0**-4, 2.0**-9
 """How far the largest result of a tile's row or column may fall below that of random vectors."""
 
 
-def pays(target: Target, rows: int, depth: int, columns: int, fixed: bool) -> bool:
+def is_profitable(target: Target, rows: int, depth: int, columns: int, fixed: bool) -> bool:
     """Whether the products save clearly more than balancing and checking cost."""
     overhead = 8 / columns + 1500 / (depth * columns) + 5 / depth + (0 if fixed else 40 / rows)
     waste = round_up(columns, SHAPE.vectors * target.lanes) / round_up(columns, target.lanes)
@@ -263,7 +263,7 @@ class PairedConvolution(Producer):
         rows, depth = count * height * width, weights.shape[1] - 2
         # An item balances its rows for itself, so it takes several panels at once.
         extents = (1, rows, depth, self.columns)
-        work = cut(builder, SHAPE, extents, 4 * depth, epilogue.formula, least_columns=192)
+        work = partition(builder, SHAPE, extents, 4 * depth, epilogue.formula, least_columns=192)
         right, _ = panels(builder, weights, Form(self.columns, SHAPE.vectors, True))
         with epilogue.bound(builder, work.row_blocks) as patch:
             builder.launch(

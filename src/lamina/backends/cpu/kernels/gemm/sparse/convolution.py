@@ -27,7 +27,7 @@ from lamina.backends.cpu.codegen.language import (
 )
 from lamina.backends.cpu.kernels.elementwise import loops
 from lamina.backends.cpu.kernels.elementwise.formula import Patch
-from lamina.backends.cpu.kernels.gemm.blocking import Blocking, cut
+from lamina.backends.cpu.kernels.gemm.blocking import Blocking, partition
 from lamina.backends.cpu.kernels.gemm.tile import (
     Form,
     Handover,
@@ -255,7 +255,7 @@ class SparseConvolution(Producer):
         (right, _), segments = panels(builder, weights, self.form), Segments(sweeps, channels)
         pixels = math.prod(min(w.size, w.stride) for w in self.windows)
         row_bytes = 4 * (channels * pixels + right.width) + 16 * segments.total
-        work = cut(builder, shape, (1, rows, depth, columns), row_bytes, epilogue.formula)
+        work = partition(builder, shape, (1, rows, depth, columns), row_bytes, epilogue.formula)
         slab, is_far = min(channels, SEGMENT) * right.width, 4 * weights.size > target.level1
         with epilogue.bound(builder, work.row_blocks) as patch:
             builder.launch(

@@ -26,7 +26,7 @@ BAND = 1024
 """The most columns of an item."""
 
 
-def pays(target: Target, depth: int, columns: int) -> bool:
+def is_profitable(target: Target, depth: int, columns: int) -> bool:
     """Whether the weights miss the first cache, in rows that are long enough to be skipped."""
     is_far = 4 * depth * columns > target.level2
     shortest = 512 if is_far else SHAPE.vectors * target.lanes
