@@ -15,11 +15,9 @@ end *escapes*, since anything may be done with it:
 So more may be guarded than was read, which costs at most a needless trace.
 """
 
-import array
 import builtins
 import collections
 import contextlib
-import ctypes
 import functools
 import gc
 import inspect
@@ -28,13 +26,11 @@ import os
 import random
 import re
 import sys
-import sysconfig
 import weakref
 from collections.abc import Hashable, Iterable, MappingView, Sequence
 from contextvars import ContextVar
 from types import (
     BuiltinFunctionType,
-    CellType,
     FunctionType,
     MappingProxyType,
     MemberDescriptorType,
@@ -47,25 +43,15 @@ import numpy as np
 
 from lamina.ir.parameter import Parameter
 from lamina.ir.tensor import Tensor
-from lamina.nn.programs import bytecode, guards
+from lamina.nn.programs import bytecode, guards, objects
 from lamina.nn.programs.bytecode import Action, Scope, Step
-from lamina.nn.programs.guards import MISSING, SCALARS, Guard, own_attributes
+from lamina.nn.programs.guards import MISSING, SCALARS, Guard
 from lamina.nn.record import Record, is_layer, layers_in, record_of
 
 _FIXED = frozenset(["lamina", "numpy", "pandas", "scipy", "torch", *sys.stdlib_module_names])
 """The packages whose code is never searched, and whose variables are taken as constant."""
-_STANDARD = sysconfig.get_path("stdlib")
 _INERT = (*SCALARS, type(None), range, slice, np.dtype, np.ufunc, Tensor, Parameter, Record)
 _CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
-_BUFFERS = (
-    np.ndarray,
-    array.array,
-    bytearray,
-    ctypes.c_double,
-    ctypes.c_float,
-    ctypes.c_int,
-    ctypes.c_long,
-)
 _ARRAY_METADATA = ("shape", "ndim", "size", "dtype")
 _TRANSPARENT = ("builtins", "abc", "typing", "types", "argparse")
 """The modules whose classes read no attributes by themselves."""
@@ -115,15 +101,15 @@ class Dependencies:
     def _adopt(self, root: Any) -> None:
         """Let `root` escape. It is a user's even if it comes from an installed package."""
         inner = root.func if isinstance(root, functools.partial) else root
-        package = _module_of(inner).partition(".")[0]
+        package = objects.module_of(inner).partition(".")[0]
         if package not in _FIXED:
             self._packages.add(package)
         self._waiting.append(root)
 
     def _is_users(self, value: Any) -> bool:
         """Whether a function, class or module is searched, or an object's class is."""
-        module = _module_of(value)
-        return module.partition(".")[0] in self._packages or not _is_library(module)
+        module = objects.module_of(value)
+        return module.partition(".")[0] in self._packages or not objects.is_library(module)
 
     def _is_new(self, key: Hashable, *kept: Any) -> bool:
         is_new = key not in self._seen
@@ -147,12 +133,12 @@ class Dependencies:
                 return self._follow_length(value)
             if action is not Action.ITEM:
                 break
-            if _is_frame(value) and key in value:
+            if objects.is_frame(value) and key in value:
                 self.guards[id(value), key] = guards.on_checksum(functools.partial(value.get, key))
                 return self._watch_labels(value, ["index"])
-            if _has_key(value, key):
+            if objects.has_key(value, key):
                 value = self._watch(dict.get, value, key, MISSING)
-            elif _has_position(value, key):
+            elif objects.has_position(value, key):
                 value = self._watch(operator.getitem, value, key)
             else:
                 break
@@ -179,11 +165,11 @@ class Dependencies:
             return None
         if isinstance(holder, ModuleType):
             return self._follow_variable(holder, name, rest)
-        if _is_frame(holder) and name in ("shape", "columns", "index"):
+        if objects.is_frame(holder) and name in ("shape", "columns", "index"):
             return self._watch_labels(holder)
-        if _is_frame(holder) and name == "attrs":
+        if objects.is_frame(holder) and name == "attrs":
             return self._follow(self._watch(getattr, holder, name), rest)
-        if _is_array(holder) and not _is_frame(holder) and name in _ARRAY_METADATA:
+        if objects.is_array(holder) and not objects.is_frame(holder) and name in _ARRAY_METADATA:
             return None
         return self._follow_member(holder, name, rest)
 
@@ -196,9 +182,7 @@ class Dependencies:
 
     def _follow_member(self, holder: Any, name: str, rest: Sequence[Step]) -> None:
         """Look up an attribute of an object or a class as Python would, but run none of it."""
-        kind, own = (
-            (holder, {}) if isinstance(holder, type) else (type(holder), own_attributes(holder))
-        )
+        kind, own = (holder, {}) if isinstance(holder, type) else (type(holder)(holder))
         shared = inspect.getattr_static(kind, name, MISSING)
         is_descriptor = hasattr(type(shared), "__get__")
         is_own = name in own and not inspect.isdatadescriptor(shared)
@@ -268,7 +252,7 @@ class Dependencies:
                     self._waiting.append(self._watch(dict.get, sys.modules, each))
             elif scope is Scope.GLOBAL and (name in namespace or name not in vars(builtins)):
                 self._follow(self._watch(dict.get, namespace, name, MISSING), steps)
-            elif scope is Scope.LOCAL and name in cells and _is_filled(cells[name]):
+            elif scope is Scope.LOCAL and name in cells and objects.is_filled(cells[name]):
                 self._follow(self._watch(getattr, cells[name], "cell_contents"), steps)
             elif scope is Scope.LOCAL and name == first:
                 self._follow(receiver, steps)
@@ -289,11 +273,11 @@ class Dependencies:
         elif value is os.getenv:
             self._waiting.append(os.environ)
         elif isinstance(value, FunctionType):  # a decorator's wrapper holds the user's function
-            held = [cell.cell_contents for cell in value.__closure__ or () if _is_filled(cell)]
-            self._waiting += [
-                *filter(callable, held),
-                vars(value).get("registry"),
-            ]  # singledispatch
+            held = [
+                cell.cell_contents for cell in value.__closure__ or () if objects.is_filled(cell)
+            ]
+            overloads = vars(value).get("registry")  # those of singledispatch
+            self._waiting += [*filter(callable, held), overloads]
         elif isinstance(value, MethodType):
             if not self._method(value.__func__, value.__self__):
                 self._waiting.append(value.__self__)
@@ -310,7 +294,7 @@ class Dependencies:
             self._waiting += [each for each in gc.get_referents(value) if each is not type(value)]
         elif isinstance(value, weakref.ref):
             self._waiting.append(value())
-        elif _is_array(value):
+        elif objects.is_array(value):
             self._array(value)
         else:
             self._object(value)
@@ -318,7 +302,7 @@ class Dependencies:
     def _array(self, value: Any) -> None:
         if guard := guards.on_contents(value):
             self.guards[id(value)] = guard
-        if _is_frame(value):
+        if objects.is_frame(value):
             self._watch_labels(value)
         elif isinstance(value, np.ndarray) and hasattr(type(value), "mask"):
             self.guards["mask", id(value)] = guards.on_checksum(lambda: np.ma.getmask(value))
@@ -346,12 +330,14 @@ class Dependencies:
         self._objects.append(value)
         if self._is_users(value):
             self._overrides(value)
-        libraries = [_module_of(base) for base in type(value).__mro__ if not self._is_users(base)]
+        libraries = [
+            objects.module_of(base) for base in type(value).__mro__ if not self._is_users(base)
+        ]
         if any(module not in _TRANSPARENT for module in libraries):
             is_ours = any(module.startswith("lamina.") for module in libraries)
-            for name, held in [*own_attributes(value).items(), *_slots(value)]:
+            for name, held in [*objects.own_attributes(value).items(), *objects.slots(value)]:
                 # What a library's objects hold of each other, such as a logger's manager, is left.
-                is_plain = isinstance(held, _INERT + _CONTAINERS) or _is_array(held)
+                is_plain = isinstance(held, _INERT + _CONTAINERS) or objects.is_array(held)
                 is_followed = is_plain or callable(held) or self._is_users(held)
                 if is_followed and not (is_ours and name.startswith("_")):
                     self._follow_attribute(value, name)
@@ -371,22 +357,26 @@ class Dependencies:
         inherited = {name for base in bases if not self._is_users(base) for name in vars(base)}
         for base in filter(self._is_users, bases):
             for name, member in list(vars(base).items()):
-                is_called = name in inherited or _is_special(name)
-                if is_called and name not in _NEVER_TRACED and _is_code(member):
+                is_called = name in inherited or objects.is_special(name)
+                if is_called and name not in _NEVER_TRACED and objects.is_code(member):
                     self._follow_attribute(value, name)
 
     def _follow_named(self, value: Any) -> None:
         """Follow those attributes of an escaped value that some function may read."""
         is_class = isinstance(value, type)
         bases = filter(self._is_users, (value if is_class else type(value)).__mro__)
-        names = {name for base in bases for name in vars(base)} | own_attributes(value).keys()
+        names = {name for base in bases for name in vars(base)} | objects.own_attributes(
+            value
+        ).keys()
         if is_class:  # it may be called, and then so may its instances
-            whole = {name for name in names if _is_hook(value, name)}
+            whole = {name for name in names if objects.is_hook(value, name)}
         else:
             names = {name for name in names if not name.startswith("__")} - {"_record", "_programs"}
             whole = names if self._is_reflective else set()
             if self._is_reflective and not is_layer(value):
-                self.guards["attributes", id(value)] = guards.on_length(own_attributes(value))
+                self.guards["attributes", id(value)] = guards.on_length(
+                    objects.own_attributes(value)
+                )
         for name in whole | self._probed:
             self._follow_attribute(value, name)
         for name in names & self._attributes.keys():
@@ -397,74 +387,9 @@ class Dependencies:
         self.may_draw |= _RANDOM.match(name) is not None
 
     def _note_source(self, value: Any) -> None:
-        self._note_name(_module_of(value))
+        self._note_name(objects.module_of(value))
         if type(value) in (np.random.Generator, np.random.RandomState, random.Random):
             self.generators.append(value)
-
-
-def _module_of(value: Any) -> str:
-    if isinstance(value, ModuleType):
-        return value.__name__
-    if isinstance(value, FunctionType):  # `functools.wraps` overwrites `__module__`
-        return str(value.__globals__.get("__name__"))
-    named = isinstance(value, type | BuiltinFunctionType)
-    return str((value if named else type(value)).__module__)
-
-
-@functools.lru_cache(4096)
-def _is_library(name: str) -> bool:
-    """Whether a module is Lamina's, Python's or an installed package's."""
-    module = sys.modules.get(name)
-    if name == "__main__" or module is None:
-        return False
-    file = getattr(module, "__file__", None)
-    if file is None:
-        return name.partition(".")[0] in sys.stdlib_module_names
-    is_installed = "site-packages" in file or "dist-packages" in file
-    return is_installed or name.partition(".")[0] == "lamina" or file.startswith(_STANDARD)
-
-
-def _is_frame(value: Any) -> bool:
-    return hasattr(type(value), "iloc")
-
-
-def _is_array(value: Any) -> bool:
-    """Not all that `np.asarray` takes, which may mean reading a file."""
-    is_tensor = all(hasattr(type(value), name) for name in ("detach", "__array__"))
-    return isinstance(value, _BUFFERS) or is_tensor or _is_frame(value)
-
-
-def _is_code(member: Any) -> bool:
-    return isinstance(member, FunctionType | property | staticmethod | classmethod) or (
-        callable(member) and hasattr(member, "__wrapped__")
-    )
-
-
-def _is_special(name: str) -> bool:
-    """Whether Python may call a method of this name by itself."""
-    # From Python 3.14 on, a class keeps its annotations as a function.
-    return name.startswith("__") and not name.startswith("__annotate")
-
-
-def _is_hook(kind: type, name: str) -> bool:
-    return (_is_special(name) or name == "forward") and _is_code(
-        inspect.getattr_static(kind, name, None)
-    )
-
-
-def _slots(value: Any) -> list[tuple[str, Any]]:
-    """Those that hold dicts, as pydantic's for extra and private fields do."""
-    found = []
-    for base in type(value).__mro__:
-        for name, member in vars(base).items() if "__slots__" in vars(base) else ():
-            with contextlib.suppress(AttributeError):
-                if isinstance(member, MemberDescriptorType):
-                    found.append((name, member.__get__(value)))
-    return [(name, held) for name, held in found if isinstance(held, dict)]
-
-
-def _is_filled(cell: CellType) -> bool:
-    return cell != CellType()
 
 
 def _with_keys(steps: Iterable[Step], namespace: dict[str, Any]) -> tuple[Step, ...]:
@@ -475,20 +400,6 @@ def _with_keys(steps: Iterable[Step], namespace: dict[str, Any]) -> tuple[Step, 
         else Step(action, key)
         for action, key in steps
     )
-
-
-def _has_key(value: Any, key: Any) -> bool:
-    """Whether `dict.get` tells all about this entry."""
-    is_standard = type(value) in (
-        collections.OrderedDict,
-        collections.defaultdict,
-        collections.Counter,
-    )
-    return type(value) is dict or (is_standard and key in value)
-
-
-def _has_position(value: Any, key: Any) -> bool:
-    return type(value) in (list, tuple) and type(key) is int and -len(value) <= key < len(value)
 
 
 def _imported(name: str, namespace: dict[str, Any]) -> list[str]:

@@ -4,7 +4,6 @@ import functools
 import operator
 import zlib
 from collections.abc import Callable, Collection
-from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -110,15 +109,3 @@ def _checksum(value: Any) -> tuple[tuple[int, ...], int]:
     if array.dtype.hasobject:
         return array.shape, zlib.crc32(repr(array.tolist()).encode())
     return array.shape, zlib.crc32(array.ravel("K").view(np.uint8).data)
-
-
-def own_attributes(value: Any) -> dict[str, Any]:
-    """`vars(value)` or nothing, found without running any of the object's Python."""
-    lookup: Any = type(value).__getattribute__  # that of a `threading.local` is its own
-    try:
-        found = (object.__getattribute__ if type(lookup) is FunctionType else lookup)(
-            value, "__dict__"
-        )
-    except AttributeError:
-        return {}
-    return found if isinstance(found, dict) else {}
