@@ -182,7 +182,11 @@ class Dependencies:
 
     def _follow_member(self, holder: Any, name: str, rest: Sequence[Step]) -> None:
         """Look up an attribute of an object or a class as Python would, but run none of it."""
-        kind, own = (holder, {}) if isinstance(holder, type) else (type(holder)(holder))
+        kind, own = (
+            (holder, {})
+            if isinstance(holder, type)
+            else (type(holder), objects.own_attributes(holder))
+        )
         shared = inspect.getattr_static(kind, name, MISSING)
         is_descriptor = hasattr(type(shared), "__get__")
         is_own = name in own and not inspect.isdatadescriptor(shared)
