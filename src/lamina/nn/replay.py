@@ -1,7 +1,8 @@
 """A graph as a layer."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from lamina.errors import ArgumentError, DTypeError, ShapeError, StateError, loc
 from lamina.ir import context
 from lamina.ir.composites.spatial import Filter
 from lamina.ir.primitives.elementwise import Cast, Elementwise, cast
-from lamina.ir.primitives.leaves import Constant, Read
+from lamina.ir.primitives.leaves import Constant, Read, as_tensor
 from lamina.ir.tensor import Spec, Tensor
 from lamina.nn import state
 from lamina.nn.layer import Layer, Map
@@ -36,6 +37,19 @@ class _Owner(Layer):
     has_parameters = False
 
 
+class _Counter(Layer):
+    """Stands in for a part of the traced model that counts its own training steps."""
+
+    has_parameters = False
+
+    def __init__(self, counter: ir.Parameter) -> None:
+        super().__init__()
+        self._record.step, self._record.counts_steps = counter, True
+
+    def forward(self, x: Activity) -> Activity:
+        return self.current_step
+
+
 class GraphLayer(Layer):
     """Replays a graph from `lm.trace`, or one wired by hand.
 
@@ -46,6 +60,7 @@ class GraphLayer(Layer):
     """
 
     has_parameters = False  # they exist from the start, so there is nothing to build
+    _counters: Mapping[ir.Parameter, Layer] = MappingProxyType({})
 
     def __init__(self, graph: ir.Graph, *, name: str | None = None) -> None:
         super().__init__(name=name)
@@ -79,9 +94,14 @@ class GraphLayer(Layer):
             step.operator.parameter for step in self._steps if isinstance(step.operator, Read)
         )
         if isinstance(graph, TracedGraph):
-            if (counter := record_of(graph.trace.root).step) in unplaced:
-                self._record.step = counter
+            counters = {}
+            for counter in [each for each in unplaced if each in graph.trace.counters]:
                 del unplaced[counter]
+                if counter is record_of(graph.trace.root).step:
+                    self._record.step = counter
+                else:
+                    counters[counter] = _Counter(counter)
+            self._counters = counters
             for key, held in held_parameters(graph.trace.root).items():
                 if held.parameter in unplaced:
                     self._inherit(key.rpartition(".")[0], held)
@@ -103,7 +123,8 @@ class GraphLayer(Layer):
         self._places[parameter] = path, name
 
     def children(self) -> Iterator[tuple[str, Layer]]:
-        return layers_in(self._owners, "")
+        yield from layers_in(self._owners, "")
+        yield from layers_in([*self._counters.values()], "_counters")
 
     def __repr__(self) -> str:
         named = f", name={self._record.name!r}" if self._record.name else ""
@@ -150,7 +171,9 @@ class GraphLayer(Layer):
         return operator(*(inputs if structure is None else structure.fill(inputs)))
 
     def _read(self, parameter: ir.Parameter) -> Any:
-        if parameter is self._record.step:
+        if parameter in self._counters:
+            return self._counters[parameter](as_tensor(parameter))
+        if parameter not in self._places:  # our own counter, which a trainer may have replaced
             return self.current_step
         path, name = self._places[parameter]
         return self._owners.get(path, self).get_parameter(
