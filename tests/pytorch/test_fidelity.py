@@ -3,9 +3,12 @@
 import copy
 import inspect
 import itertools
+import os
 import pickle
 import random
+import time
 import uuid
+from time import monotonic_ns
 
 import numpy as np
 import onnxruntime
@@ -143,6 +146,13 @@ def moving_mean(self, x):
     return y * self.mean
 
 
+def briefly_frozen(self, x):
+    self.head.requires_grad_(False)
+    y = self.head(self.body(x))
+    self.head.requires_grad_(True)
+    return y + self.head(x)
+
+
 def shared_norm(self, x):
     return self.norm(self.norm(x) * x) + self.norm.running_var.clone()
 
@@ -159,6 +169,7 @@ def shared_norm(self, x):
         instance_statistics,
         masked_row,
         moving_mean,
+        briefly_frozen,
         shared_norm,
     ],
 )
@@ -362,6 +373,29 @@ def by_entropy(self, x):
     return x * (np.random.default_rng().random() < 0.999)  # here
 
 
+def by_fresh_generator(self, x):
+    return x * 2 if random.Random().random() < 0.999 else x  # here
+
+
+def by_system(self, x):
+    return x * 2 if any(os.urandom(8)) else x  # here
+
+
+def by_clock(self, x):
+    return x * 2 if time.time() % 1000 > 0.001 else x  # here
+
+
+def by_imported_clock(self, x):
+    return x * 2 if int(monotonic_ns() / 10) else x  # here
+
+
+def by_caught_error(self, x):
+    try:
+        return x * 0 if x.max() > 100 else x  # here
+    except Exception:
+        return x
+
+
 def by_seed(self, x):
     torch.manual_seed(0)  # here
     return x + torch.rand_like(x)
@@ -388,6 +422,11 @@ def by_global(self, x):
         by_history,
         by_memory,
         by_entropy,
+        by_fresh_generator,
+        by_system,
+        by_clock,
+        by_imported_clock,
+        by_caught_error,
         by_seed,
         by_iterator,
         by_global,
@@ -404,7 +443,10 @@ def test_what_would_be_fixed_at_import_is_refused(function):
 def test_logs_and_caches_are_harmless_and_nothing_is_touched():
     def logging(self, x):
         self.calls += 1
+        start = time.perf_counter()
         self.log.append(x.mean().item())
+        self.seconds = time.perf_counter() - start
+        self.log.append(f"{1000 * (time.perf_counter() - start):.1f} ms")
         if self.cache is None:
             self.cache = torch.arange(3.0)
         self.last = F.dropout(self.norm(self.body(x)), 0.5, self.training) + self.cache
@@ -517,6 +559,35 @@ def test_a_first_call_that_initialises_is_refused():
 
     with pytest.raises(Refusal, match="call 2 differs"):
         lm.from_torch(Net(initialising, ready=False), torch.ones(2, 3))
+
+
+def first_size(self, x):
+    if self.kept is None:
+        self.kept = torch.ones(3) / len(x)
+    return x * self.kept
+
+
+def largest_size(self, x):
+    self.kept = max(self.kept or 0, len(x))
+    return x / self.kept
+
+
+@pytest.mark.parametrize("function", [first_size, largest_size])
+def test_remembering_a_size_is_refused(function):
+    with pytest.raises(Refusal, match=r"differs.*test_fidelity.py"):
+        lm.from_torch(Net(function, kept=None), torch.ones(4, 3))
+
+
+def test_a_cache_may_grow():
+    def positions(self, x):
+        if self.kept is None or len(self.kept) < len(x):
+            self.kept = torch.arange(len(x))[:, None]
+        return x + self.kept[: len(x)]
+
+    module = Net(positions, kept=None)
+    model = lm.from_torch(module, torch.ones(4, 3))
+    for size in (7, 2):
+        assert_predicts(model, module, torch.randn(size, 3), backend="numpy")
 
 
 def test_patches_of_one_image_pass_the_check():

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch.autograd.function import FunctionCtx, _is_setup_context_defined, _SingleLevelFunction
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.checkpoint import CheckpointFunction
@@ -62,13 +63,16 @@ class TensorMethods(torch.overrides.TorchFunctionMode):
             x, *flags = arguments
             if function is _Tensor.detach_ or not all([*flags, *options.values()]):
                 recorder.bind(x, recorder.alias(x).detached())
-            elif recorder.alias(x).is_constant:  # a leaf, which `_gradients` can tell from others
-                leaf = recorder.alias(x).detached()
-                leaf.value, leaf.is_constant = recorder.read(x, True), False
+            elif recorder.alias(x).is_constant:
+                # A weight learns again. Any other tensor becomes a leaf, with no history.
+                leaf, is_weight = recorder.alias(x).detached(), isinstance(x, torch.nn.Parameter)
+                leaf.value, leaf.is_constant = recorder.read(x, not is_weight), False
                 recorder.bind(x, leaf)
             return x
         if function == _Tensor.data.__set__:
             return self._set_data(*arguments)
+        if function is _Tensor.__bool__:
+            return self._truth(*arguments)
         if function is _Tensor.contiguous:  # the method would ask whether extents are 1
             function = torch.ops.aten.contiguous
         with recorder.sizes.asked_by(Asker.LIBRARY):
@@ -76,6 +80,13 @@ class TensorMethods(torch.overrides.TorchFunctionMode):
                 return function(*arguments, **options)
             with self:  # its body calls further methods
                 return torch.overrides.redispatch_function(function, types, arguments, options)  # type: ignore[no-untyped-call]
+
+    def _truth(self, x: torch.Tensor) -> bool:
+        try:
+            return bool(x)
+        except GuardOnDataDependentSymNode:
+            self.recorder.undecided = current_line()
+            raise
 
     def _gradients(
         self, outputs: Any, inputs: Any, grad_outputs: Any, create_graph: bool, **options: Any
@@ -192,7 +203,7 @@ def _with_backward(
     """The values of `ends`. A backward pass that cannot be imported still lets them be computed."""
     program, values = recorder.program, [recorder.read(y, False) for y in ends]
     cotangents = [program.call("lamina.cotangent", value) for value in values]
-    start, writes = len(program.calls), len(recorder.writes)
+    start, writes, undecided = len(program.calls), len(recorder.writes), recorder.undecided
     backward = function.backward if function.vjp is _SingleLevelFunction.vjp else function.vjp
     try:
         with torch.no_grad():
@@ -220,5 +231,6 @@ def _with_backward(
         return program.call("lamina.undifferentiable", values, [*sources.values()], reason)
     finally:
         del recorder.writes[writes:]
+        recorder.undecided = undecided
     targets = [sources[index] for index in shares]
     return program.call("lamina.custom_gradient", values, cotangents, targets, [*shares.values()])

@@ -1,6 +1,7 @@
 """Importing a module: each mode is recorded, converted and checked, or else refused."""
 
 import contextlib
+import gc
 import itertools
 import math
 import threading
@@ -10,7 +11,7 @@ from typing import Any
 
 import torch
 
-from lamina.errors import ArgumentError, ConversionError
+from lamina.errors import ArgumentError, ConversionError, ShapeError
 from lamina.interop.torch.check import Check
 from lamina.interop.torch.example import Example
 from lamina.interop.torch.layer import TorchModule
@@ -37,11 +38,17 @@ def imported(module: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> 
     if any(map(torch.nn.parameter.is_lazy, module.state_dict(keep_vars=True).values())):
         raise ArgumentError("the module is lazy and has no weights yet; call it once first")
     with _importing, torch.inference_mode(False):
-        example = Example(module, arguments, named)
-        if example.is_wider_than_weights:  # either the module needs that, or it cannot take it
-            with contextlib.suppress(ConversionError):
-                return _Import(example).finished()
-        return _Import(example.narrowed()).finished()
+        layer = _layer_for(Example(module, arguments, named))
+    if layer.training_refusal or layer.inference_refusal:
+        gc.collect()  # the errors are in cycles with their frames, which hold the layer
+    return layer
+
+
+def _layer_for(example: Example) -> TorchModule:
+    if example.is_wider_than_weights:  # either the module needs that, or it cannot take it
+        with contextlib.suppress(ConversionError):
+            return _Import(example).finished()
+    return _Import(example.narrowed()).finished()
 
 
 class _Import:
@@ -56,7 +63,7 @@ class _Import:
                 self.refusals[training] = error
         kinds = {path: type(each).__name__ for path, each in example.module.named_modules()}
         slots = [example_of(x, example.precision) for x in example.tensors.values()]
-        self.layer = TorchModule(kinds, example.structure.fill(slots))
+        self.layer = TorchModule(kinds, example.structure.fill(slots), example.is_out_of_order)
         self.linker = Linker(self.state, [*itertools.chain(*self.recordings.values())])
         self.linker.copy_state(self.layer)
 
@@ -92,7 +99,8 @@ class _Import:
         self.layer.survey(program, recording.example.shapes)
         recording = replace(recording, example=self._probe(recording, program, training))
         check = Check(self.layer, program, recording, self.state, training)
-        obstacle = check.run(with_gradients=not recording.hooks)
+        larger = self._larger(recording.example, program) if recording.changes_attributes else None
+        obstacle = check.run(larger, with_gradients=not recording.hooks)
         if recording.hooks:
             obstacle = refusal("a hook on the backward pass cannot be imported", recording.hooks[0])
         if obstacle is not None and training:
@@ -110,6 +118,17 @@ class _Import:
         else:
             return example
         return resized if holds_for(resized.shapes) else example
+
+    def _larger(self, example: Example, program: Program) -> Example | None:
+        """`example` with one more entry on each axis where `program` takes that, if on any."""
+        larger = example
+        axes = [(name, axis) for name, x in example.tensors.items() for axis in range(x.ndim)]
+        for group in dict.fromkeys(map(example.like, filter(example.extent, axes))):
+            candidate = larger.resized({axis: example.extent(axis) + 1 for axis in group})
+            with contextlib.suppress(ConversionError, ShapeError):
+                self.layer.survey(program, candidate.shapes)
+                larger = candidate
+        return None if larger is example else larger
 
 
 def _shapes(calls: Iterable[Call]) -> list[Shape]:

@@ -2,6 +2,8 @@
 
 Both make two calls: on the example, and then on a variation of it, with a backward pass. Examples
 are often zeros, on which most mistakes vanish and gradients are a matter of convention.
+A module that keeps something in an attribute gets a larger input in between, since what it keeps
+may depend on the sizes that it has seen.
 """
 
 import itertools
@@ -13,6 +15,7 @@ import torch
 from lamina.errors import ConversionError, LaminaError
 from lamina.interop.torch import lines
 from lamina.interop.torch.eager import Eager
+from lamina.interop.torch.example import Example
 from lamina.interop.torch.layer import TorchModule
 from lamina.interop.torch.lines import refusal
 from lamina.interop.torch.program import Program
@@ -46,9 +49,9 @@ class Check:
         self.state, self.training = state, training
         self.line = lines.line_of_function(state.module.forward)
 
-    def run(self, with_gradients: bool) -> ConversionError | None:
+    def run(self, larger: Example | None, with_gradients: bool) -> ConversionError | None:
         """Raises if results or state differ. If only gradients do, it gives their refusal."""
-        calls, expected = self._evidence(with_gradients)
+        calls, expected = self._evidence(larger, with_gradients)
         differentiates = any(map(_is_gradient, expected))
         try:
             return self._compare(self._ours(calls, differentiates), expected, calls)
@@ -57,23 +60,27 @@ class Check:
             self._compare(self._ours(calls, False), results, calls)
             return refusal(*error.args)
 
-    def _evidence(self, with_gradients: bool) -> tuple[list[list[torch.Tensor]], Readings]:
+    def _evidence(
+        self, larger: Example | None, with_gradients: bool
+    ) -> tuple[list[list[torch.Tensor]], Readings]:
         """The inputs of the calls and PyTorch's readings, for a variation that suits the module."""
         given = [*self.recording.example.tensors.values()]
         variations = [
             [_varied(x, i, signs) for i, x in enumerate(given)] for signs in (True, False)
         ]
+        openings = [[given, [*larger.tensors.values()]], [given]] if larger else [[given]]
         # Some operators work only on inputs that need no gradient.
-        for to_inputs, second in itertools.product([True, False], [*variations, given]):
-            self._to_inputs = to_inputs
+        choices = itertools.product(openings, [True, False], [*variations, given])
+        for opening, to_inputs, last in choices:
+            calls, self._to_inputs = [*opening, last], to_inputs
             try:
-                readings = self._theirs([given, second], with_gradients)
+                readings = self._theirs(calls, with_gradients)
             except Exception as error:
                 failure = error
                 continue
-            results = (x for name, x in readings.items() if "call 2" in name)
-            if second is given or not any(np.isnan(x).any() for x in results):
-                return [given, second], readings
+            results = (x for name, x in readings.items() if f"call {len(calls)}" in name)
+            if last is given or not any(np.isnan(x).any() for x in results):
+                return calls, readings
         cause, line = str(failure).strip().partition("\n")[0], lines.line_of_error(failure)
         raise refusal(f"in PyTorch it fails on the example: {cause}", line) from failure
 

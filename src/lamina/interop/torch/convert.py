@@ -49,14 +49,15 @@ class FromTorch(ConvertBase[Any]):
         rules: Mapping[str, Callable[..., Any]],
     ) -> None:
         self.program, self.inputs, self.holder, self.rules = program, inputs, holder, rules
-        self.extents = program.conditions.check([x.shape for x in inputs])
+        self.extents = extents = program.conditions.check([x.shape for x in inputs])
+        # None of these refers to `self`: that cycle would keep a dropped model's weights.
         self.sources = {
             "input": inputs.__getitem__,
             "parameter": holder.read,
             "assignment": holder.assign,
             "constant": as_tensor,
-            "float64": self._float64,
-            "size": lambda formula: evaluate(formula, self.extents),
+            "float64": functools.partial(_float64, holder),
+            "size": lambda formula: evaluate(formula, extents),
         }
 
     def run(self) -> Activity:
@@ -68,14 +69,6 @@ class FromTorch(ConvertBase[Any]):
         if reason := self.program.gradient_refusal:
             outputs = [Undifferentiable(reason)(y) for y in outputs]
         return graph.output_structure.fill(outputs)
-
-    def _float64(self, array: np.ndarray, key: str | None = None) -> Tensor:
-        """A buffer is held in float32, and keeps its other digits until it is given new values."""
-        exact = constant(array, dtypes.DOUBLE)
-        if key is None:
-            return exact
-        held = self.holder.read(key)
-        return where(held == array.astype(dtypes.FLOAT), exact, held)
 
     def can_convert(self, node: Node) -> bool:
         return self._rule(_call(node)) is not None
@@ -162,6 +155,15 @@ class Survey(FromTorch):
 _SPLITS = ("aten.split", "aten.chunk", "aten.unbind")
 _UNKNOWN = object()
 """The result of a refused call, where not even its shape is known."""
+
+
+def _float64(holder: Holder, array: np.ndarray, key: str | None = None) -> Tensor:
+    """A buffer is held in float32, and keeps its other digits until it is given new values."""
+    exact = constant(array, dtypes.DOUBLE)
+    if key is None:
+        return exact
+    held = holder.read(key)
+    return where(held == array.astype(dtypes.FLOAT), exact, held)
 
 
 def _has_selection(values: list[Any]) -> bool:

@@ -40,6 +40,14 @@ class Example:
         ]
         self.tensors: dict[str, torch.Tensor] = dict(zip(names, leaves, strict=True))
 
+    @property
+    def is_out_of_order(self) -> bool:
+        """Whether its arrays were named in another order than `forward` takes them in."""
+        given = [name for name, x in self._arguments.items() if not isinstance(x, _Fixed)]
+        formal = _positional(inspect.signature(self.module.forward))
+        expected = [name for name in formal if name in given]
+        return given[: len(expected)] != expected
+
     def _tensors(self, argument: Any) -> Any:
         leaves, structure = tables.flatten(plain_tables(argument), _is_matrix)
         if not any(_is_matrix(leaf) or hasattr(leaf, "__array__") for leaf in leaves):
@@ -121,5 +129,9 @@ def _names(module: torch.nn.Module, example: tuple[Any, ...], named: Any) -> lis
         signature.bind(*example, **named)
     except TypeError as error:
         raise ArgumentError(f"the example does not fit the module's forward: {error}") from None
-    names = [each.name for each in signature.parameters.values() if each.kind < each.VAR_POSITIONAL]
+    names = _positional(signature)
     return names + [f"input_{index}" for index in range(len(names), len(example))]
+
+
+def _positional(signature: inspect.Signature) -> list[str]:
+    return [each.name for each in signature.parameters.values() if each.kind < each.VAR_POSITIONAL]

@@ -42,6 +42,9 @@ class Submodule(Layer):
     def children(self) -> Iterator[tuple[str, Layer]]:
         return layers_in(self.parts, "")
 
+    def traced_options(self) -> list[object]:
+        return []  # nothing changes after the import, so a call has nothing to test
+
     def part(self, path: str) -> "Submodule":
         """The submodule at `path`, which is made if it is new."""
         found = self
@@ -56,15 +59,19 @@ class TorchModule(Submodule):
     """What `lm.from_torch` gives. It takes the arrays of the example, in order or by name."""
 
     inference_refusal = ""
+    _needs_names = False
+    """Whether "in order" could mean the example's order or, differently, that of `forward`."""
     _optional: frozenset[str] = frozenset()
     """The keys that PyTorch's state dict lacks."""
 
-    def __init__(self, kinds: Mapping[str, str], inputs: dict[str, Activity]) -> None:
+    def __init__(
+        self, kinds: Mapping[str, str], inputs: dict[str, Activity], needs_names: bool
+    ) -> None:
         super().__init__(kinds[""])
         for path, kind in kinds.items():
             self.part(path).kind = kind
         self.training_refusal = self.inference_refusal = ""
-        self._inputs = inputs
+        self._inputs, self._needs_names = inputs, needs_names
         self._recorded: dict[bool, Program] = {}
         self._first_keys: dict[Parameter, str] = {}
         self._keys: dict[str, str] = {}
@@ -116,6 +123,11 @@ class TorchModule(Submodule):
 
     def _accepted(self, x: Activity) -> list[Tensor]:
         """The tensors of `x` in the order of the example's."""
+        if self._needs_names and not isinstance(x, dict):
+            raise ShapeError(
+                f"give {', '.join(self._inputs)} by name, since the example named them in another "
+                "order than the module's forward takes them in"
+            )
         slots, in_order = tables.flatten(self._inputs)[0], list(self._inputs.values())
         for model, given in ((self._inputs, x), (in_order, x), (in_order, [x])):
             if (tensors := tables.aligned(model, given)) is not None:
@@ -134,15 +146,23 @@ class TorchModule(Submodule):
     def state_dict(self) -> dict[str, np.ndarray]:
         """As in PyTorch, a tied weight appears under each of its keys."""
         values = super().state_dict()
-        return {key: values[first] for key, first in self._keys.items()}
+        return _named_like(values, {key: values[first] for key, first in self._keys.items()})
 
     def load_state_dict(self, values: Mapping[str, Any], strict: bool = True) -> Self:
         if isinstance(values, Mapping):
-            values = {self._keys.get(key, key): value for key, value in values.items()}
+            stored = {self._keys.get(key, key): value for key, value in values.items()}
             held = held_parameters(self)
-            absent = {self._keys[key] for key in self._optional} - values.keys() if strict else ()
-            values |= {key: held[key].parameter.numpy() for key in absent}
+            absent = {self._keys[key] for key in self._optional} - stored.keys() if strict else ()
+            stored |= {key: held[key].parameter.numpy() for key in absent}
+            values = _named_like(values, stored)
         return super().load_state_dict(values, strict)
+
+
+def _named_like(source: Mapping[str, Any], values: dict[str, Any]) -> dict[str, Any]:
+    """`values`, with the names of the data if the state dict `source` has them."""
+    if isinstance(source, state.NamedState):
+        return state.with_names(values, source.names)
+    return values
 
 
 _updates: WeakKeyDictionary[tracing.Trace, dict[Parameter, Tensor]] = WeakKeyDictionary()
@@ -182,5 +202,4 @@ class _Access:
 
     def origin(self, path: str) -> Origin:
         part = self._layer.part(path)
-        place = self._trace.paths.get(record_of(part), path)
-        return context.origin.get()._replace(layer=part, label=state.label(place, part))
+        return tracing.origin_in(part, self._trace.paths.get(record_of(part), path))

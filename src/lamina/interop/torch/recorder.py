@@ -65,6 +65,8 @@ class Recorder(TorchDispatchMode):
         """The keys whose values became Python's, each with the line."""
         self.hooks: list[str] = []
         """The lines that ask for something to happen in the backward pass."""
+        self.undecided = ""
+        """A line that asked for the truth of a tensor, and got an error."""
         self._aliases: dict[int, tuple[torch.Tensor, Alias]] = {}
         self._keys, self._precision = keys, precision
         self._paths = {id(each): path for path, each in module.named_modules()}

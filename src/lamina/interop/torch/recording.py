@@ -13,9 +13,10 @@ from torch._subclasses import FakeTensor
 
 from lamina.errors import ConversionError
 from lamina.interop.torch import lines
+from lamina.interop.torch.entropy import RANDOMNESS, without_entropy
 from lamina.interop.torch.example import Axis, Example
 from lamina.interop.torch.lines import refusal
-from lamina.interop.torch.session import RANDOMNESS, Recording, Session
+from lamina.interop.torch.session import Recording, Session
 from lamina.interop.torch.snapshot import Change, Snapshot
 from lamina.interop.torch.state import State
 from lamina.interop.torch.symbolic import symbolic_sizes
@@ -35,7 +36,12 @@ def record(
 ) -> Recording:
     """`fixed` axes keep the example's extents. The module is left as it was."""
     module = example.module
-    with _explaining(module), symbolic_sizes(module), Snapshot(module) as snapshot:
+    with (
+        _explaining(module),
+        Snapshot(module) as snapshot,
+        symbolic_sizes(module, snapshot.namespaces),
+        without_entropy(snapshot),
+    ):
         snapshot.replace(_ITERATORS, lambda _: _Unadvanced())
         torch.rand(())  # so that seeding shows, even with the seed that was last given
         session = Session(example, state, fixed)
@@ -60,7 +66,7 @@ def _explaining(module: torch.nn.Module) -> Iterator[None]:
         cause = str(error.args[0] if isinstance(error, ConversionError) else error)
         cause = cause.strip().partition("\n")[0]
         if "data-dependent" in cause:
-            cause = "it makes a Python value of a tensor, or branches on one; use torch.where"
+            cause = lines.BRANCHING
         line = getattr(error, "line", None) or lines.line_of_error(error)
         raise refusal(f"{type(module).__name__} cannot be recorded: {cause}", line) from error
     finally:

@@ -2,8 +2,6 @@
 
 import collections
 import contextlib
-import random
-import threading
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -28,11 +26,6 @@ from lamina.interop.torch.state import State, take_backward_hooks
 from lamina.interop.torch.symbolic import Substitutions
 from lamina.interop.torch.values import SYMBOLS, memory_of
 
-RANDOMNESS = (
-    "it draws or seeds random numbers outside PyTorch's operators, which would be fixed at "
-    "import; use torch.rand and torch.where"
-)
-
 
 @dataclass
 class Recording:
@@ -55,23 +48,6 @@ class Recording:
     changes_attributes: bool = False
     epsilon: float = 0
     """That of the coarsest floats that it computes with."""
-
-
-@contextlib.contextmanager
-def _without_entropy() -> Iterator[None]:
-    """A generator that is seeded by the system, as `np.random.default_rng()` is, starts here."""
-    source, thread = vars(random)["_urandom"], threading.get_ident()
-
-    def refusing(size: int) -> Any:
-        if threading.get_ident() == thread:
-            raise ConversionError(RANDOMNESS)
-        return source(size)
-
-    vars(random)["_urandom"] = refusing
-    try:
-        yield
-    finally:
-        vars(random)["_urandom"] = source
 
 
 class Session:
@@ -102,14 +78,16 @@ class Session:
             _NonStrictTorchFunctionHandler(),
             Substitutions(),
             custom_functions(recorder),
-            _without_entropy(),
         ):
             yield
 
     def call(self) -> Any:
         with self._recording():
             tensors = [x.clone() for x in self.inputs]
-            return tables.map_leaves(self._result, self.example.call(tensors))
+            result = tables.map_leaves(self._result, self.example.call(tensors))
+        if line := self.recorder.undecided:  # the module has caught the error
+            raise refusal(lines.BRANCHING, line)
+        return result
 
     def switch(self, training: bool) -> None:
         with self._recording():

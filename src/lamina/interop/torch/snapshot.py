@@ -15,6 +15,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from lamina.interop.torch.lines import is_installed, is_standard
+from lamina.interop.torch.values import SYMBOLS
 
 _DEPTH = 8
 """How many references are followed from a submodule."""
@@ -22,6 +23,7 @@ _BULK = 4096
 """A collection with more entries is data, and is not searched for further state."""
 _ABSENT = object()
 _ATOMS = (bool, int, float, complex, str, bytes)
+_LEAVES = (*_ATOMS, *SYMBOLS)
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,12 @@ class Snapshot:
                 seen[id(value)] = value
                 below = self._visit(value)
                 if depth < _DEPTH and len(below) <= _BULK:
-                    waiting += [(x, depth + 1) for x in below if not isinstance(x, _ATOMS)]
+                    waiting += [(x, depth + 1) for x in below if not isinstance(x, _LEAVES)]
+
+    @property
+    def namespaces(self) -> list[dict[str, Any]]:
+        """The globals of the user's functions that the module can reach."""
+        return [holder.namespace for holder, _ in self._saved if isinstance(holder, _Globals)]
 
     def _visit(self, value: Any) -> list[Any]:
         """Save `value` if it can change, and give what it refers to."""
@@ -201,8 +208,10 @@ def _same(a: Any, b: Any) -> bool:
         return a is b
     if isinstance(a, tuple):
         return len(a) == len(b) and all(map(_same, a, b))
-    if isinstance(a, torch.SymInt):
+    if isinstance(a, SYMBOLS):
         return bool(a.node.expr == b.node.expr)
+    if isinstance(a, float):  # NaN is not equal to itself, and a time cannot be compared
+        return a.hex() == float.hex(b)
     return isinstance(a, (*_ATOMS, torch.device)) and a == b
 
 

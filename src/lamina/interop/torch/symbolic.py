@@ -6,6 +6,7 @@ numbers.
 
 import contextlib
 import inspect
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch import Tensor
 from torch.fx.experimental import _config
 
 from lamina.errors import ConversionError
+from lamina.interop.torch.values import SYMBOLS
 
 _RECURRENCES = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
@@ -104,19 +106,24 @@ def _length(value: Any) -> Any:
     return value.shape[0] if isinstance(value, Tensor) and value.ndim else len(value)
 
 
+def _is_instance(value: Any, kinds: Any) -> bool:
+    is_symbol = isinstance(value, SYMBOLS)
+    return isinstance(value, kinds) or (is_symbol and issubclass(value.node.pytype, kinds))
+
+
+_BUILTINS = {"len": _length, "isinstance": _is_instance}
+"""No `__len__` may return a symbol, and no symbol is an `int`. So these names are shadowed."""
+
+
 @contextlib.contextmanager
-def symbolic_sizes(module: torch.nn.Module) -> Iterator[None]:
-    # No __len__ may return a symbol, so the name is shadowed in the files that define the module.
-    shadowed = []
-    for each in module.modules():
-        names = getattr(inspect.unwrap(each.forward), "__globals__", {})
-        if "len" not in names and not names.get("__name__", "").startswith("torch."):
-            names["len"] = _length
-            shadowed.append(names)
-    try:
+def symbolic_sizes(module: torch.nn.Module, namespaces: list[dict[str, Any]]) -> Iterator[None]:
+    """Sizes pass for numbers in `namespaces`, and in the files that define the module."""
+    own = [getattr(inspect.unwrap(each.forward), "__globals__", {}) for each in module.modules()]
+    with contextlib.ExitStack() as stack:
+        for names, (name, stand_in) in itertools.product(own + namespaces, _BUILTINS.items()):
+            if name not in names and not names.get("__name__", "").startswith("torch."):
+                names[name] = stand_in
+                stack.callback(names.pop, name)
         # Unless oblivious of it, a branch on an extent of 1 leaves no guard.
         with _config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
             yield
-    finally:
-        for names in shadowed:
-            del names["len"]
