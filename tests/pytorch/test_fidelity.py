@@ -630,6 +630,23 @@ def test_extents_of_one_in_the_example_are_not_fixed():
     assert_predicts(model, module, torch.randn(3, 5, 8), backend="numpy")
 
 
+def test_a_transformer_with_a_causal_mask():
+    def translating(self, x):
+        mask = nn.Transformer.generate_square_subsequent_mask(x.shape[1])
+        return self.inner(x[:, 1:], x, tgt_mask=mask)
+
+    module = Net(translating, inner=nn.Transformer(4, 2, 1, 1, 6, 0.0, batch_first=True))
+    model = lm.from_torch(module, torch.randn(2, 3, 4))
+    assert_predicts(model, module, torch.randn(3, 6, 4), backend="numpy")
+    assert_trains(model, module, torch.randn(3, 5, 4), "numpy")
+
+
+def test_nearest_interpolation_to_twice_the_size():
+    module = Function(lambda x: F.interpolate(x, scale_factor=2.2))
+    x = torch.arange(4.0).view(1, 1, 1, 4)
+    assert lm.from_torch(module, x)(x)[0, 0, 0].tolist() == [0, 0, 1, 1, 2, 2, 3, 3]
+
+
 @pytest.mark.parametrize("function", [lambda x: x[x > 0], lambda x: x[x > 0].exp().sum()])
 def test_a_selection_must_go_back_where_it_came_from(function):
     with pytest.raises(Refusal, match=r"depends on values.*test_fidelity.py"):

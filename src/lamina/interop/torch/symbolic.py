@@ -9,10 +9,12 @@ import inspect
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 from torch.fx.experimental import _config
+from torch.nn.modules import transformer
 
 from lamina.errors import ConversionError
 from lamina.interop.torch.values import SYMBOLS
@@ -102,6 +104,11 @@ def _max_pool(
     return torch.max_pool2d(x.unsqueeze(-2), *arguments).squeeze(-2)
 
 
+def _is_causal(mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
+    """Transformers would look at the values of a mask, only to choose a faster kernel."""
+    return is_causal is True
+
+
 def _length(value: Any) -> Any:
     return value.shape[0] if isinstance(value, Tensor) and value.ndim else len(value)
 
@@ -125,5 +132,6 @@ def symbolic_sizes(module: torch.nn.Module, namespaces: list[dict[str, Any]]) ->
                 names[name] = stand_in
                 stack.callback(names.pop, name)
         # Unless oblivious of it, a branch on an extent of 1 leaves no guard.
-        with _config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
-            yield
+        stack.enter_context(_config.patch(backed_size_oblivious=True))  # type: ignore[attr-defined]
+        stack.enter_context(mock.patch.object(transformer, "_detect_is_causal_mask", _is_causal))
+        yield
