@@ -293,11 +293,26 @@ def test_counters_attributes_and_frozen_parameters_are_state(tmp_path):
 
 
 def test_fit_accumulates_over_a_module_with_state():
-    module, x = counter(), torch.randn(16, 3)
+    module, x = counter(), torch.randn(18, 3)
     model = lm.from_torch(module, x)
     trainer = lm.Trainer(model, loss=lm.losses.mse, optimizer=lm.optim.SGD(0.1))
     trainer.fit(x, x, epochs=5, batch_size=3, accumulate=2, progress=False)
-    assert model.state_dict()["steps"] == model.current_step == 15
+    assert (model.state_dict()["steps"], model.current_step) == (30, 15)
+
+
+@pytest.mark.parametrize("make", [counter, lambda: parametrizations.spectral_norm(nn.Linear(3, 3))])
+def test_each_batch_of_a_step_advances_the_state(make):
+    module = make()
+    model = lm.from_torch(module, torch.zeros(2, 3))
+    trainer = lm.Trainer(model, loss=lm.losses.mse, optimizer=lm.optim.SGD(0.1))
+    optimizer = torch.optim.SGD(module.parameters(), 0.1)
+    for batches in torch.randn(2, 3, 2, 8, 3):
+        trainer.step_over([(x, y) for x, y in batches])
+        optimizer.zero_grad()
+        for x, y in batches:
+            (F.mse_loss(module(x), y) / 3).backward()
+        optimizer.step()
+    assert_same_state(model.state_dict(), module.state_dict())
 
 
 def test_a_module_that_a_step_calls_twice_advances_twice():

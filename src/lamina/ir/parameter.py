@@ -36,6 +36,10 @@ class Parameter:
     its kernels (`settle`). A parameter made `like` another is stored as that one is.
     """
 
+    is_sequential = False
+    """Whether it is state that each batch of a step takes from the one before, unlike running
+    statistics, which are averaged over the batches."""
+
     def __init__(
         self,
         value: Any,

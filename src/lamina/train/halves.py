@@ -3,6 +3,7 @@
 The buffer holds the loss's total and count and the number of samples; then each running statistic
 times the samples; then each gradient times the count. So buffers may simply be added, whether they
 come from several batches or from several machines, and their sum stands for one large batch.
+Sequential state, such as a counter, also passes from each batch of a `step` to the next.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ from lamina.ir.context import Origin, Phase
 from lamina.ir.graph import Graph
 from lamina.ir.parameter import Parameter
 from lamina.ir.primitives.elementwise import cast
-from lamina.ir.primitives.leaves import Input, as_tensor
+from lamina.ir.primitives.leaves import Input, Read, as_tensor
 from lamina.ir.tensor import Tensor
 from lamina.nn import tracing
 from lamina.nn.gradients import Learned
@@ -41,6 +42,10 @@ class Layout(NamedTuple):
     def shapes(self) -> list[tuple[int, ...]]:
         return [(3,), *(each.shape for each in (*self.statistics, *self.learned.values()))]
 
+    @property
+    def sequential(self) -> list[Parameter]:
+        return [each for each in self.statistics if each.is_sequential]
+
     def split(self, buffer: Tensor) -> list[Tensor]:
         ends = [0, *itertools.accumulate(map(math.prod, self.shapes()))]
         if buffer.shape != (ends[-1],):
@@ -55,35 +60,41 @@ class Halves:
     def __init__(self, learner: Learner) -> None:
         self._learner = learner
 
-    def gradients(
-        self, x: Activity, y: Activity, part: int = 0, onto: np.ndarray | None = None
-    ) -> tuple[np.ndarray, Readings]:
-        """A fresh buffer with this batch's sums added to those of `onto`, and its readings.
+    def gradients(self, x: Activity, y: Activity, part: int = 0) -> tuple[np.ndarray, Readings]:
+        """A fresh buffer with this batch's sums, and its readings.
 
         Each batch of one update needs its own `part`, or they would share their noise.
         """
+        sums, readings = self._added(x, y, part, None)
+        return sums[0], readings
+
+    def _added(
+        self, x: Activity, y: Activity, part: int, onto: list[np.ndarray] | None
+    ) -> tuple[list[np.ndarray], Readings]:
+        """The buffer and the sequential state, after this batch has followed those of `onto`."""
         given = {"x": x, "y": y, "part": np.int64(part), "onto": onto}
-        buffer, *readings = self._run("gradients", self._record_gradients, given)
-        return buffer, readings
+        results = self._run("gradients", self._record_gradients, given)
+        count = 1 + len(self._laid_out().sequential)
+        return results[:count], results[count:]
 
     def zeros(self, x: Activity, y: Activity) -> np.ndarray:
         """The buffer of no samples, for a model that takes batches like this. Nothing is run."""
         self._backward(x, y)
         return np.zeros(sum(map(math.prod, self._laid_out().shapes())), np.float32)
 
-    def apply(self, buffer: np.ndarray) -> float:
-        """Make the update that `buffer` stands for. Returns the mean loss."""
-        return float(self._run("apply", self._record_apply, buffer)[0])
+    def apply(self, buffer: np.ndarray, *sequential: np.ndarray) -> float:
+        """Make the update that `buffer` and any `sequential` state stand for. Returns the loss."""
+        return float(self._run("apply", self._record_apply, [buffer, *sequential])[0])
 
     def step(self, batches: Iterable[tuple[Activity, Activity]]) -> tuple[float, list[Readings]]:
         """One update from all of `batches`: the mean loss, and the readings of each."""
-        buffer, found = None, []
+        sums, found = None, []
         for part, (x, y) in enumerate(batches):
-            buffer, readings = self.gradients(x, y, part, buffer)
+            sums, readings = self._added(x, y, part, sums)
             found.append(readings)
-        if buffer is None:
+        if sums is None:
             raise ShapeError("there are no batches to learn from")
-        return self.apply(buffer), found
+        return self.apply(*sums), found
 
     def _run(
         self, purpose: str, record: Callable[[Activity], Graph], given: Activity
@@ -115,24 +126,39 @@ class Halves:
                 *(value * passed.samples for value in passed.statistics.values()),
                 *(entry.gradient * passed.weight for entry in passed.learned.values()),
             ]
+            layout, latest = self._laid_out(), {}
             if onto is not None:
-                sums = [a + b for a, b in zip(sums, self._laid_out().split(onto), strict=True)]
+                sums = [a + b for a, b in zip(sums, layout.split(onto[0]), strict=True)]
+                latest = dict(zip(layout.sequential, onto[1:], strict=True))
             inputs = passed.graph.inputs, part, onto
-            outputs = [flat(*sums, dtype=dtypes.FLOAT), *readings]
+            state = [passed.statistics[each] for each in layout.sequential]
+            outputs = [flat(*sums, dtype=dtypes.FLOAT), *state, *readings]
             graph = Graph(inputs, outputs, passed.graph.effects, passed.graph.mode)
+            if latest:
+                graph = _reading(graph, latest)
             return graphs.keyed(graph, derived_key(self._learner.noise_key(), part))
 
-    def _record_apply(self, example: np.ndarray) -> Graph:
+    def _record_apply(self, example: list[np.ndarray]) -> Graph:
         layout = self._laid_out()
         with context.setting(context.origin, Origin(phase=Phase.UPDATE)):
-            buffer = Input(example.shape)()
+            buffer, *sequential = inputs = [Input(x.shape, x.dtype)() for x in example]
             (total, weight, samples), *sums = layout.split(buffer)
             parts = iter(sums)
             statistics = {held: next(parts) / samples for held in layout.statistics}
+            statistics.update(zip(layout.sequential, sequential, strict=False))
             share = Mean()(1.0, weight)
             learned = {
                 key: Learned(held, as_tensor(held), next(parts) * share)
                 for key, held in layout.learned.items()
             }
             loss = total * share
-            return Graph(buffer, loss, self._learner.commit(loss, learned, statistics))
+            return Graph(inputs, loss, self._learner.commit(loss, learned, statistics))
+
+
+def _reading(graph: Graph, values: dict[Parameter, Tensor]) -> Graph:
+    """`graph`, with `values` in the place of their parameters."""
+    return graph.rewrite(
+        lambda node, _: (
+            values.get(read.parameter) if isinstance(read := node.operator, Read) else None
+        )
+    )

@@ -99,6 +99,9 @@ class TorchModule(Submodule):
 
     def adopt(self, training: bool, program: Program) -> None:
         self._recorded[training] = program
+        assigned = {call.arguments[0][0] for call in program.calls if call.target == "assignment"}
+        for parameter, key in self._first_keys.items():
+            parameter.is_sequential |= key in assigned
 
     def refuse(self, training: bool, cause: str) -> None:
         setattr(self, "training_refusal" if training else "inference_refusal", cause)
