@@ -3,9 +3,12 @@
 import copy
 import inspect
 import itertools
+import os
 import pickle
 import random
+import time
 import uuid
+from time import monotonic_ns
 
 import numpy as np
 import onnxruntime
@@ -143,6 +146,13 @@ def moving_mean(self, x):
     return y * self.mean
 
 
+def briefly_frozen(self, x):
+    self.head.requires_grad_(False)
+    y = self.head(self.body(x))
+    self.head.requires_grad_(True)
+    return y + self.head(x)
+
+
 def shared_norm(self, x):
     return self.norm(self.norm(x) * x) + self.norm.running_var.clone()
 
@@ -159,6 +169,7 @@ def shared_norm(self, x):
         instance_statistics,
         masked_row,
         moving_mean,
+        briefly_frozen,
         shared_norm,
     ],
 )
@@ -282,11 +293,26 @@ def test_counters_attributes_and_frozen_parameters_are_state(tmp_path):
 
 
 def test_fit_accumulates_over_a_module_with_state():
-    module, x = counter(), torch.randn(16, 3)
+    module, x = counter(), torch.randn(18, 3)
     model = lm.from_torch(module, x)
     trainer = lm.Trainer(model, loss=lm.losses.mse, optimizer=lm.optim.SGD(0.1))
     trainer.fit(x, x, epochs=5, batch_size=3, accumulate=2, progress=False)
-    assert model.state_dict()["steps"] == model.current_step == 15
+    assert (model.state_dict()["steps"], model.current_step) == (30, 15)
+
+
+@pytest.mark.parametrize("make", [counter, lambda: parametrizations.spectral_norm(nn.Linear(3, 3))])
+def test_each_batch_of_a_step_advances_the_state(make):
+    module = make()
+    model = lm.from_torch(module, torch.zeros(2, 3))
+    trainer = lm.Trainer(model, loss=lm.losses.mse, optimizer=lm.optim.SGD(0.1))
+    optimizer = torch.optim.SGD(module.parameters(), 0.1)
+    for batches in torch.randn(2, 3, 2, 8, 3):
+        trainer.step_over([(x, y) for x, y in batches])
+        optimizer.zero_grad()
+        for x, y in batches:
+            (F.mse_loss(module(x), y) / 3).backward()
+        optimizer.step()
+    assert_same_state(model.state_dict(), module.state_dict())
 
 
 def test_a_module_that_a_step_calls_twice_advances_twice():
@@ -362,6 +388,29 @@ def by_entropy(self, x):
     return x * (np.random.default_rng().random() < 0.999)  # here
 
 
+def by_fresh_generator(self, x):
+    return x * 2 if random.Random().random() < 0.999 else x  # here
+
+
+def by_system(self, x):
+    return x * 2 if any(os.urandom(8)) else x  # here
+
+
+def by_clock(self, x):
+    return x * 2 if time.time() % 1000 > 0.001 else x  # here
+
+
+def by_imported_clock(self, x):
+    return x * 2 if int(monotonic_ns() / 10) else x  # here
+
+
+def by_caught_error(self, x):
+    try:
+        return x * 0 if x.max() > 100 else x  # here
+    except Exception:
+        return x
+
+
 def by_seed(self, x):
     torch.manual_seed(0)  # here
     return x + torch.rand_like(x)
@@ -388,6 +437,11 @@ def by_global(self, x):
         by_history,
         by_memory,
         by_entropy,
+        by_fresh_generator,
+        by_system,
+        by_clock,
+        by_imported_clock,
+        by_caught_error,
         by_seed,
         by_iterator,
         by_global,
@@ -404,7 +458,10 @@ def test_what_would_be_fixed_at_import_is_refused(function):
 def test_logs_and_caches_are_harmless_and_nothing_is_touched():
     def logging(self, x):
         self.calls += 1
+        start = time.perf_counter()
         self.log.append(x.mean().item())
+        self.seconds = time.perf_counter() - start
+        self.log.append(f"{1000 * (time.perf_counter() - start):.1f} ms")
         if self.cache is None:
             self.cache = torch.arange(3.0)
         self.last = F.dropout(self.norm(self.body(x)), 0.5, self.training) + self.cache
@@ -519,6 +576,35 @@ def test_a_first_call_that_initialises_is_refused():
         lm.from_torch(Net(initialising, ready=False), torch.ones(2, 3))
 
 
+def first_size(self, x):
+    if self.kept is None:
+        self.kept = torch.ones(3) / len(x)
+    return x * self.kept
+
+
+def largest_size(self, x):
+    self.kept = max(self.kept or 0, len(x))
+    return x / self.kept
+
+
+@pytest.mark.parametrize("function", [first_size, largest_size])
+def test_remembering_a_size_is_refused(function):
+    with pytest.raises(Refusal, match=r"differs.*test_fidelity.py"):
+        lm.from_torch(Net(function, kept=None), torch.ones(4, 3))
+
+
+def test_a_cache_may_grow():
+    def positions(self, x):
+        if self.kept is None or len(self.kept) < len(x):
+            self.kept = torch.arange(len(x))[:, None]
+        return x + self.kept[: len(x)]
+
+    module = Net(positions, kept=None)
+    model = lm.from_torch(module, torch.ones(4, 3))
+    for size in (7, 2):
+        assert_predicts(model, module, torch.randn(size, 3), backend="numpy")
+
+
 def test_patches_of_one_image_pass_the_check():
     patches = Function(lambda x: x.flatten(2).transpose(1, 2))
     module = nn.Sequential(nn.Conv2d(3, 8, 2, 2), nn.BatchNorm2d(8), patches)
@@ -557,6 +643,23 @@ def test_extents_of_one_in_the_example_are_not_fixed():
     module = nn.TransformerEncoderLayer(8, 2, 6, 0.0, batch_first=True)
     model = lm.from_torch(module, torch.randn(1, 1, 8))
     assert_predicts(model, module, torch.randn(3, 5, 8), backend="numpy")
+
+
+def test_a_transformer_with_a_causal_mask():
+    def translating(self, x):
+        mask = nn.Transformer.generate_square_subsequent_mask(x.shape[1])
+        return self.inner(x[:, 1:], x, tgt_mask=mask)
+
+    module = Net(translating, inner=nn.Transformer(4, 2, 1, 1, 6, 0.0, batch_first=True))
+    model = lm.from_torch(module, torch.randn(2, 3, 4))
+    assert_predicts(model, module, torch.randn(3, 6, 4), backend="numpy")
+    assert_trains(model, module, torch.randn(3, 5, 4), "numpy")
+
+
+def test_nearest_interpolation_to_twice_the_size():
+    module = Function(lambda x: F.interpolate(x, scale_factor=2.2))
+    x = torch.arange(4.0).view(1, 1, 1, 4)
+    assert lm.from_torch(module, x)(x)[0, 0, 0].tolist() == [0, 0, 1, 1, 2, 2, 3, 3]
 
 
 @pytest.mark.parametrize("function", [lambda x: x[x > 0], lambda x: x[x > 0].exp().sum()])
