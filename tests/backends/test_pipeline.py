@@ -1,5 +1,7 @@
 """The verifier notices each kind of broken pass, and any pass's graph can be printed."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from fuzz import settings
@@ -11,6 +13,7 @@ from lamina.ir import pipeline
 from lamina.ir.graph import Graph
 from lamina.ir.primitives.leaves import Input
 from lamina.ir.primitives.matmul import MatMul
+from lamina.ir.recurrence.loops import Loop
 
 X = np.ones((2, 3), np.float32)
 
@@ -44,6 +47,22 @@ def test_a_broken_pass_is_named(broken, message, mode, monkeypatch):
         pytest.raises(StateError, match=f"after the pass 'random-key', .*{message}"),
     ):
         (nn.Linear(4) >> nn.ReLU())(X)
+
+
+def test_the_bodies_of_loops_are_verified():
+    def rule(node, inputs):
+        if not isinstance(node.operator, Loop) or not node.operator.body.carries:
+            return None
+        body = node.operator.body
+        stale = body.updates[0].node.on([x[:1] for x in body.updates[0].node.inputs])
+        loop = replace(node.operator, body=replace(body, updates=[stale, *body.updates[1:]]))
+        return loop(*node.arguments(inputs))
+
+    with (
+        settings.with_pass("random-key", lambda graph: graph.rewrite(rule)),
+        pytest.raises(StateError, match="but its inputs give"),
+    ):
+        nn.RNN(nn.RNNCell(4))(np.ones((2, 5, 3), np.float32))
 
 
 def test_the_verifier_is_off_by_default(monkeypatch):

@@ -66,7 +66,7 @@ def finely_cut():
 
 def on_cores(count):
     """Plans are made as for a machine with this many."""
-    return replaced((calls, "_cores", lambda: count))
+    return replaced((calls, "core_count", lambda: count))
 
 
 def many_cores():

@@ -1,13 +1,10 @@
 """A short seeded run, and proof that the fuzzer reaches everything and notices faults."""
 
-import os
-
 import numpy as np
 import pytest
 
 import lamina as lm
 from lamina import backends
-from lamina.backends.cpu.kernels.elementwise import functions
 from lamina.ir.graph import Primitive
 from lamina.ir.primitives.elementwise import FUNCTIONS, Elementwise
 from lamina.ir.recurrence.loops import Loop
@@ -54,11 +51,13 @@ def test_every_primitive_is_generated():
     assert not missing
 
 
-def test_a_small_error_in_a_kernel_is_noticed(monkeypatch, tmp_path):
-    monkeypatch.setenv("LAMINA_CACHE_DIR", os.fspath(tmp_path))
-    monkeypatch.setitem(
-        functions.FUNCTIONS, "add", lambda a, b: a + b + (a > 1).astype(a.dtype) / 512
-    )
-    with settings.replaced((backends.cpu.jit, "_addresses", {})), pytest.raises(AssertionError):
+def test_a_small_error_in_compiled_code_is_noticed():
+    def rule(node, inputs):
+        if node.operator == Elementwise("add") and node.outputs[0].dtype.kind == "f":
+            return node.on(inputs) + (inputs[0] > 1).astype(inputs[0].dtype) / 512
+        return None
+
+    faulty = settings.with_pass("recompute", lambda graph, _: graph.rewrite(rule))
+    with faulty, pytest.raises(AssertionError, match="is off by"):
         for structure in range(10):
             Trial(structure, 1).run()

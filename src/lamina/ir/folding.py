@@ -1,4 +1,4 @@
-"""Rewrites of a traced graph that save work, made while its operators are still whole."""
+"""Rewrites that save work, and that must run before composites are expanded."""
 
 from typing import Any
 
@@ -45,7 +45,7 @@ def fold_batch_norm(graph: Graph) -> Graph:
 
 
 def pool_first(graph: Graph) -> Graph:
-    """A rising function keeps a maximum where it is, so it can wait for the smaller image."""
+    """Max pooling commutes with a monotonic activation, and going first leaves it less work."""
 
     def rule(node: Node, inputs: list[Tensor]) -> Tensor | None:
         if not isinstance(node.operator, SpatialMaxPooling) or len(graph.users[node.inputs[0]]) > 1:

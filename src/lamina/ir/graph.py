@@ -71,7 +71,7 @@ class Primitive(Operator):
 
 
 next_serial = itertools.count().__next__
-"""Nodes are numbered as they are made, which tells those of a traced step from older ones."""
+"""Nodes are numbered in order of creation, so that a loop's own differ from those it captures."""
 
 
 class Node:
@@ -117,7 +117,7 @@ class Node:
         return values if structure is None else tuple(structure.fill(values))
 
     def on(self, inputs: Sequence[Tensor]) -> Activity:
-        """The result of this node with other inputs of the same shapes and types."""
+        """The result of this node on other inputs of the same specs. Only the verifier checks."""
         if all(map(is_, inputs, self.inputs)):
             return self.result
         copy = Node(
@@ -159,7 +159,7 @@ Rule = Callable[[Node, list[Tensor]], Activity]
 class Graph:
     """A function from a table of `Input` tensors to a table of results.
 
-    `effects` are the results of nodes that run for their own sake: checks and assignments.
+    `effects` are the results of nodes with side effects: checks and assignments.
     `mode` is what operators that follow the mode of the call assume.
     """
 
@@ -209,7 +209,7 @@ class Graph:
     def rewrite(self, rule: Rule) -> Graph:
         """The graph with `rule` applied to each node. New nodes inherit the old one's origin."""
         new: dict[Tensor, Tensor] = {}
-        # Every pass of every new shape runs this loop, so single outputs get a shorter way.
+        # Every pass of every new shape runs this loop, so single outputs get a fast path.
         find, origin = new.__getitem__, _NOWHERE
         with context.setting(context.mode, self.mode), context.setting(context.origin, origin):
             for node in self.nodes:

@@ -58,7 +58,7 @@ _ACTIVATIONS = {"exp", "expm1", "tanh", "sigmoid", "erf"}
 
 def keep_precision(graph: Graph) -> Graph:
     """An expanded graph that takes float64 inputs as they are, and keeps their digits."""
-    if graph.inputs and not any(map(_needs_attention, graph.nodes)):
+    if graph.inputs and not any(map(_may_lose_digits, graph.nodes)):
         return graph
     widening = _Widening(constants_are_data=not graph.inputs)
     graph = graph.rewrite(widening.rule)
@@ -94,7 +94,7 @@ def needs_digits(x: Tensor, nodes: Sequence[Node]) -> bool:
     return False
 
 
-def _needs_attention(node: Node) -> bool:
+def _may_lose_digits(node: Node) -> bool:
     if isinstance(node.operator, Cast):
         return node.inputs[0].dtype == node.operator.dtype or _promotes(node)
     return _is_float64_input(node)

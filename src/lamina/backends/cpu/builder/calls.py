@@ -39,7 +39,7 @@ MOST_TEMPLATES = 2048
 
 T = TypeVar("T", bound=type)
 
-_cores = functools.cache(machine.available_cores)
+core_count = functools.cache(machine.available_cores)
 
 
 def scratch() -> Pointer:
@@ -224,7 +224,7 @@ class Builder:
         """Launches that may be repeated on other arrays. Plans can share them."""
         self.entries: list[Entry] = []
         self.origins: tuple[Origin, ...] = ()
-        self.cores = _cores()
+        self.cores = core_count()
         self.enough_items = self.cores * divide_up(self.cores, 2)
         """The more cores, the likelier that one is slow, and that others must take its items."""
         self.loop_step: Runtime | None = None

@@ -19,11 +19,11 @@ from lamina.backends.cpu.kernels.elementwise import loops
 from lamina.backends.cpu.kernels.elementwise.formula import LOAD, PRODUCED, Formula, Step, identity
 from lamina.backends.cpu.kernels.gemm.matmul import Product
 from lamina.backends.cpu.kernels.native import Epilogue, Native, Producer
-from lamina.backends.cpu.lower import overlap, repetition
-from lamina.backends.cpu.lower.spreading import spread
+from lamina.backends.cpu.lower import control_flow, overlap
+from lamina.backends.cpu.lower.parallel import parallel_for
 from lamina.backends.cpu.passes.banding import BandedLoop
 from lamina.backends.cpu.passes.fusion import Group, fuse
-from lamina.backends.cpu.passes.hoisting import Recall
+from lamina.backends.cpu.passes.hoisting import LoadPrepared
 from lamina.backends.cpu.passes.layout import (
     Materialize,
     Store,
@@ -32,7 +32,7 @@ from lamina.backends.cpu.passes.layout import (
     materialize_parts,
     underlying,
 )
-from lamina.backends.cpu.passes.recomputation import Later
+from lamina.backends.cpu.passes.recomputation import Defer
 from lamina.backends.cpu.passes.slicing import Slices
 from lamina.backends.cpu.target import Target
 from lamina.ir import parameter
@@ -62,13 +62,13 @@ from lamina.ir.tensor import Tensor
 from lamina.memory import allocate
 
 _LOWERED = (
-    *(Constant, Iota, Stored, Recall, View, Elementwise, Cast, Reduce, Store),
+    *(Constant, Iota, Stored, LoadPrepared, View, Elementwise, Cast, Reduce, Store),
     *(Native, Concatenate, Pad, Gather, ScatterAdd, Require, HostCall, Materialize, Loop, Schedule),
-    *(FirstEqual, ReplaceRows, Later, Slices),
+    *(FirstEqual, ReplaceRows, Defer, Slices),
 )
 
 
-def _held(values: np.ndarray) -> Strided:
+def _constant(values: np.ndarray) -> Strided:
     memory = allocate(values.shape, values.dtype)
     memory[...] = values
     return Strided.of(memory)
@@ -76,11 +76,11 @@ def _held(values: np.ndarray) -> Strided:
 
 def advance_versions(item: Value, addresses: Pointer, count: Index) -> None:
     for index in loop(0, count):
-        atomically("add", addresses.follow(index, INT), 1)  # all models share the last
+        atomically("add", addresses.follow(index, INT), 1)  # atomic: the last counter is global
 
 
 def lower(graph: Graph, target: Target, fixed_extents: set[int], workspace: Workspace) -> Builder:
-    """The whole plan: computing, handing over the results, and only then committing."""
+    """The whole plan: compute, write the outputs, and only then assign the parameters."""
     first_output = FIRST_ARRAY + len(graph.inputs)
     builder = Builder(target, fixed_extents, first_output + len(graph.outputs))
     builder.templates = workspace.templates
@@ -97,7 +97,7 @@ def lower(graph: Graph, target: Target, fixed_extents: set[int], workspace: Work
     builder.entries += lowering.commits
     if lowering.assigned:
         versions = [*(assigned.version for assigned in lowering.assigned), parameter.writes]
-        addresses = _held(np.array([version.ctypes.data for version in versions], INT)).address
+        addresses = _constant(np.array([version.ctypes.data for version in versions], INT)).address
         builder.origins, count = (Origin(phase=Phase.UPDATE),), len(versions)
         builder.launch(
             advance_versions,
@@ -125,9 +125,9 @@ def _lower_body(
     graph, steps = body.derived(_scheduled)
     lowering = Lowering(graph, builder, given, live)
     wanted = [array._replace(live=live) for array in wanted]
-    lowering.wanted = dict(zip(graph.outputs, wanted, strict=True))
+    lowering.destinations = dict(zip(graph.outputs, wanted, strict=True))
     lowering.replaces = dict(zip(graph.outputs[len(body.outputs) :], body.carries, strict=True))
-    arrays = lowering.follow(steps)
+    arrays = lowering.lower_steps(steps)
     for tensor, sink in zip(graph.outputs, wanted, strict=True):
         if arrays[tensor] != sink:
             loops.copy(builder, arrays[tensor], sink)
@@ -141,26 +141,26 @@ def _lower_slices(
     outputs: list[Strided],
 ) -> None:
     body, steps = slices.body, [x if x.buffer else loops.copied(builder, x) for x in steps]
-    with spread(builder, slices.grid, [*steps, *captured, *outputs]) as cell:
+    with parallel_for(builder, slices.grid, [*steps, *captured, *outputs]) as iteration:
         given, wanted = (
-            [cell.part(array, x.shape) for array, x in zip(*pair, strict=True)]
+            [iteration.slice_of(array, x.shape) for array, x in zip(*pair, strict=True)]
             for pair in ((steps, body.steps), (outputs, body.outputs))
         )
         _lower_body(builder, body, [*given, *captured], wanted, None)
 
 
 class Lowering(ConvertBase[Strided]):
-    """Gives each tensor its place in memory, and records the kernels that fill those places."""
+    """Gives each tensor a buffer, and records the kernel calls that fill the buffers."""
 
     def __init__(
         self, graph: Graph, builder: Builder, inputs: list[Strided], live: Live | None = None
     ) -> None:
         self.graph, self.builder, self.live = graph, builder, live
         self.given = dict(zip(graph.inputs, inputs, strict=True))
-        self.wanted: dict[Tensor, Strided] = {}
-        """Where results should be computed."""
+        self.destinations: dict[Tensor, Strided] = {}
+        """Results that are to be computed directly into a given array."""
         self.replaces: dict[Tensor, Tensor] = {}
-        """The input that such a result overwrites."""
+        """For a loop's new carry, the old one whose memory it overwrites."""
         self.parameters: dict[Parameter, Strided] = {}
         self.assigned = [n.operator.parameter for n in graph.nodes if isinstance(n.operator, Store)]
         self.changing = {id(assigned.storage) for assigned in self.assigned}
@@ -172,15 +172,15 @@ class Lowering(ConvertBase[Strided]):
         return isinstance(node.operator, _LOWERED)
 
     def convert(self, graph: Graph) -> dict[Tensor, Strided]:
-        return self.follow(fuse(graph))
+        return self.lower_steps(fuse(graph))
 
-    def follow(self, steps: list[Node | Group]) -> dict[Tensor, Strided]:
+    def lower_steps(self, steps: list[Node | Group]) -> dict[Tensor, Strided]:
         self.check(self.graph)
         arrays: dict[Tensor, Strided] = {}
         reading = enumerate(steps if self.replaces else ())
         last_read = {underlying(x): number for number, step in reading for x in step.inputs}
         is_outermost = self.builder.loop_step is None
-        ordered = overlap.overlapped(steps, self.builder.target) if is_outermost else steps
+        ordered = overlap.group_loops(steps, self.builder.target) if is_outermost else steps
         for number, step in enumerate(ordered):
             if isinstance(step, overlap.Overlap):
                 self._overlap(step, arrays)
@@ -190,7 +190,7 @@ class Lowering(ConvertBase[Strided]):
                     if old is not None and (
                         last_read.get(old, 0) > number or step.reads_across(old)
                     ):
-                        del self.wanted[tensor]
+                        del self.destinations[tensor]
                 arrays.update(self._group(step, arrays))
             else:
                 self.builder.origins = (step.origin,)
@@ -198,23 +198,25 @@ class Lowering(ConvertBase[Strided]):
                 arrays.update(zip(step.outputs, outputs, strict=True))
         return arrays
 
-    def _begin(self, node: Node, inputs: list[Strided], outputs: list[Strided]) -> repetition.Run:
+    def _prologue(
+        self, node: Node, inputs: list[Strided], outputs: list[Strided]
+    ) -> control_flow.BoundLoop:
         assert isinstance(node.operator, Loop)
         overlap.compile_forks(self.builder.target)
         lower_body = functools.partial(_lower_body, self.builder, node.operator.body)
-        return repetition.begin(self.builder, node, inputs, outputs, lower_body)
+        return control_flow.prologue(self.builder, node, inputs, outputs, lower_body)
 
     def _overlap(self, group: overlap.Overlap, arrays: dict[Tensor, Strided]) -> None:
         runs = {}
         for node in group.sources:
             self.builder.origins = (node.origin,)
-            arrays.update({tensor: self._memory(tensor) for tensor in node.outputs})
-            inputs = [arrays[x if x in arrays else overlap.alias(x)] for x in node.inputs]
-            runs[node] = self._begin(node, inputs, [arrays[tensor] for tensor in node.outputs])
+            arrays.update({tensor: self._destination(tensor) for tensor in node.outputs})
+            inputs = [arrays[x if x in arrays else overlap.aliased(x)] for x in node.inputs]
+            runs[node] = self._prologue(node, inputs, [arrays[tensor] for tensor in node.outputs])
         tasks = [([runs[node] for node in nodes], lag) for nodes, lag in group.tasks()]
-        overlap.record(self.builder, tasks)
+        overlap.lower_pipeline(self.builder, tasks)
 
-    def _memory(self, tensor: Tensor) -> Strided:
+    def _destination(self, tensor: Tensor) -> Strided:
         """Where `tensor` is to be computed."""
         operator = tensor.node.operator
         if isinstance(operator, Store):
@@ -225,12 +227,12 @@ class Lowering(ConvertBase[Strided]):
                 user and user.operator == Store(table.parameter) for user in users
             ):
                 return self._stored(table.parameter)
-        if tensor in self.wanted:
-            return self.wanted[tensor]
+        if tensor in self.destinations:
+            return self.destinations[tensor]
         if isinstance(operator, Materialize) and (join := self.graph.users[tensor][0]):
             assert isinstance(join.operator, Concatenate)
             regions = dict(zip(join.inputs, join.operator.regions(*join.inputs), strict=True))
-            whole = self.wanted[join.outputs[0]] = self._memory(join.outputs[0])
+            whole = self.destinations[join.outputs[0]] = self._destination(join.outputs[0])
             return whole.sliced(regions[tensor])
         return Strided.empty(*tensor.spec)._replace(live=self.live)
 
@@ -245,14 +247,14 @@ class Lowering(ConvertBase[Strided]):
                 return [self.given[node.outputs[0]]]
             case Stored(held):
                 return [self._stored(held)]
-            case Recall(prepared):
+            case LoadPrepared(prepared):
                 return [Strided.of(prepared.memory)]
             case Constant() as constant:
                 with np.errstate(over="ignore"):
-                    return [_held(constant.evaluate().astype(constant.dtype))]
+                    return [_constant(constant.evaluate().astype(constant.dtype))]
             case Iota(shape):
                 return [Strided.over(None, shape, INT)]
-            case Later():
+            case Defer():
                 return inputs
             case Transpose(order):
                 return [inputs[0].transposed(order)]
@@ -265,7 +267,7 @@ class Lowering(ConvertBase[Strided]):
                     inputs[0].reshaped(shape)
                     or loops.copied(self.builder, inputs[0]).regrouped(shape)
                 ]
-        outputs = [self._memory(tensor) for tensor in node.outputs]
+        outputs = [self._destination(tensor) for tensor in node.outputs]
         self._compute(node, inputs, outputs)
         return outputs
 
@@ -283,9 +285,9 @@ class Lowering(ConvertBase[Strided]):
             case Concatenate():
                 pass  # its parts are in place already
             case BandedLoop() as banded:
-                repetition.repeat_in_bands(builder, self._begin(node, inputs, outputs), banded)
+                control_flow.lower_in_bands(builder, self._prologue(node, inputs, outputs), banded)
             case Loop():
-                repetition.repeat(builder, self._begin(node, inputs, outputs))
+                control_flow.lower_loop(builder, self._prologue(node, inputs, outputs))
             case Slices() as slices:
                 steps, captured = node.arguments(inputs)
                 _lower_slices(builder, slices, steps, captured, outputs)
@@ -308,7 +310,9 @@ class Lowering(ConvertBase[Strided]):
                     indexing.launch(builder, indexing.replace_rows, outputs[0], positions, rows)
             case operator:
                 inputs = [loops.contiguous(builder, array) for array in inputs]
-                condition = inputs[0] if isinstance(operator, Require) else _held(np.ones((), BOOL))
+                condition = (
+                    inputs[0] if isinstance(operator, Require) else _constant(np.ones((), BOOL))
+                )
                 description = "check" if isinstance(operator, Require) else f"Python: {operator}"
                 builder.entries.append(
                     Entry(Pause(condition, node, inputs, outputs), description, builder.origins)
@@ -318,18 +322,19 @@ class Lowering(ConvertBase[Strided]):
         builder, formula, shape = self.builder, group.formula, group.shape
         builder.origins = tuple(dict.fromkeys(group.origins))
         sources = [arrays[x].broadcast(frame).regrouped(shape) for x, frame in group.sources]
-        results = {tensor: self._memory(tensor) for tensor in group.results}
+        results = {tensor: self._destination(tensor) for tensor in group.results}
         folded = tuple(1 if axis in group.reduced else extent for axis, extent in enumerate(shape))
         sinks = [
             array.regrouped(folded if result.fold else shape)
             for array, result in zip(results.values(), formula.results, strict=True)
         ]
-        if shape and shape[-1] % builder.target.lanes == 0:  # a load would wait for a masked store
+        if shape and shape[-1] % builder.target.lanes == 0:  # else a masked store stalls loads
             arena.allow_in_place(sources, sinks, [arrays[x] for x in group.inputs])
         if producer := group.producer:
             assert isinstance(producer.operator, Producer)
             inputs = [arrays[tensor] for tensor in producer.inputs]
-            # Past its real rows, what a loop keeps belongs to other steps or to ended sequences.
+            # In a loop's outputs and carries, the rows after the live ones belong to other steps or
+            # to finished sequences. Only a product's epilogue is sure not to write there.
             exact = self.live and any(isinstance(y.node.operator, Materialize) for y in results)
             fits = isinstance(producer.operator, Product) or not exact
             if fits and (epilogue := _epilogue(group, producer.outputs[0], sources, sinks)):
@@ -341,7 +346,7 @@ class Lowering(ConvertBase[Strided]):
             outputs = self.convert_node(producer, inputs)
             builder.origins = origins
             results = dict(zip(producer.outputs, outputs, strict=True)) | results
-            formula = _loading(formula, len(sources))
+            formula = _without_producer(formula, len(sources))
             sources.append(outputs[0].regrouped(shape))
         if isinstance(group.roots[0].operator, Store):
             self._commit(formula, sources, sinks, shape)
@@ -352,7 +357,7 @@ class Lowering(ConvertBase[Strided]):
     def _commit(
         self, formula: Formula, sources: list[Strided], sinks: list[Strided], shape: tuple[int, ...]
     ) -> None:
-        """Write parameters in place. What another assignment could change first is copied ahead."""
+        """Write parameters in place. Sources that another assignment changes are copied first."""
         builder = self.builder
         sources = [
             loops.copied(builder, x)
@@ -395,7 +400,7 @@ def _epilogue(
     return Epilogue(group.formula, sources, sinks)
 
 
-def _loading(formula: Formula, source: int) -> Formula:
+def _without_producer(formula: Formula, source: int) -> Formula:
     """`formula`, reading from memory what it would have taken from its producer."""
     return formula._replace(
         steps=(Step(LOAD, (source,), formula.steps[0].dtype), *formula.steps[1:])

@@ -1,8 +1,11 @@
-"""Running loops side by side when their steps are too small for threads to share.
+"""Running whole loops in parallel, when their steps are too small for threads to share.
 
-The two directions of a bidirectional layer need nothing from each other. A layer of a stack needs
-only the steps that the one below has done, so time is cut into stretches, and in each phase every
-layer works on the stretch that the one below has just finished.
+The two directions of a bidirectional layer are independent. A layer of a stack needs only the steps
+that the one below has done. So time is cut into chunks, and the layers form a pipeline:
+
+    phase      0         1         2         3
+    layer 0    chunk 0   chunk 1   chunk 2
+    layer 1              chunk 0   chunk 1   chunk 2      (its lag is 1)
 """
 
 import functools
@@ -12,16 +15,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from lamina.backends.cpu.builder.buffers import FIRST_ARRAY, Runtime, Strided, runtime
-from lamina.backends.cpu.builder.calls import Branch, Builder, Call, Entry, Fork, frame, scratch
+from lamina.backends.cpu.builder.buffers import Runtime, Strided, runtime
+from lamina.backends.cpu.builder.calls import Branch, Builder, Entry, Fork, frame, scratch
 from lamina.backends.cpu.codegen.language import Pointer, Value, literal
 from lamina.backends.cpu.execute import walker
 from lamina.backends.cpu.kernels import schedule
 from lamina.backends.cpu.kernels.gemm.matmul import Product
 from lamina.backends.cpu.kernels.native import Native
 from lamina.backends.cpu.kernels.schedule import Stretch
-from lamina.backends.cpu.lower.repetition import Run, repeat
-from lamina.backends.cpu.lower.spreading import spread
+from lamina.backends.cpu.lower import parallel
+from lamina.backends.cpu.lower.control_flow import BoundLoop, lower_loop
 from lamina.backends.cpu.passes.banding import suits_one_core
 from lamina.backends.cpu.passes.fusion import Group, only_moves_unit_axes
 from lamina.backends.cpu.passes.layout import underlying
@@ -36,7 +39,7 @@ from lamina.memory import allocate
 from lamina.rounding import divide_up, round_up
 
 MOST_ROWS = 6
-"""Those of one register tile. More make a step worth sharing."""
+"""The rows of one register tile. A step with more is worth sharing among threads."""
 
 
 def _loop(node: Node) -> Loop:
@@ -44,8 +47,8 @@ def _loop(node: Node) -> Loop:
     return node.operator
 
 
-def _is_slight(step: Node | Group, target: Target) -> bool:
-    """Whether it is a loop that one thread would run alone, or work on all steps of such loops."""
+def _is_serial_loop(step: Node | Group, target: Target) -> bool:
+    """Whether it is a loop too narrow to share, or carry-free work that can run beside one."""
     if isinstance(step, Group) or type(step.operator) is not Loop:
         return False
     body, steps = step.operator.body, underlying(step.inputs[0]).size - 1
@@ -53,13 +56,14 @@ def _is_slight(step: Node | Group, target: Target) -> bool:
         return False
     if body.carries:
         return suits_one_core(body, target)
-    # Others might read all the rows that the body has room for.
+    # The body is sized for all steps, but will get a chunk of them. Only these operators stop at
+    # the last real row; any other could read past the end of the chunk.
     operators = [tensor.node.operator for tensor in body.varying if tensor.node.inputs]
     return all(isinstance(operator, Product | Elementwise | Cast) for operator in operators)
 
 
-def alias(x: Tensor) -> Tensor:
-    """The first tensor that is laid out as `x` is, and of which `x` is only a renaming."""
+def aliased(x: Tensor) -> Tensor:
+    """The earliest tensor with the shape and the memory of `x`, looking back through reshapes."""
     found = before = x
     while isinstance(operator := before.node.operator, View) and (
         isinstance(operator, Reshape) or only_moves_unit_axes(before.node)
@@ -71,23 +75,23 @@ def alias(x: Tensor) -> Tensor:
 
 @dataclass
 class Overlap:
-    """Loops in order, each with those among them whose outputs are its steps."""
+    """Loops that run together, in order. Each maps to those whose outputs it steps through."""
 
     sources: dict[Node, set[Node]] = field(default_factory=dict)
 
-    def admits(self, node: Node, pending: set[Tensor]) -> bool:
-        """Whether `node` needs, of what is `pending`, only the outputs of its own steps."""
+    def can_add(self, node: Node, pending: set[Tensor]) -> bool:
+        """Whether each step of `node` needs, of the `pending` tensors, only that same step."""
         offsets, steps, carries, captured = node.arguments(node.inputs)
         return pending.isdisjoint([offsets, *carries, *captured]) and all(
             (source := x.node) in self.sources
             and x in set(source.result[0])
             and underlying(source.inputs[0]) is underlying(offsets)
             and _loop(source).reverse == _loop(node).reverse
-            for x in map(alias, pending.intersection(steps))
+            for x in map(aliased, pending.intersection(steps))
         )
 
     def tasks(self) -> list[tuple[list[Node], int]]:
-        """Each loop with carries, after the others that it waits for, and how far it lags."""
+        """A task for each loop with carries: the carry-free loops that feed it, it, and its lag."""
         lags: dict[Node, int] = {}
         tasks = []
         for node in self.sources:
@@ -102,8 +106,8 @@ class Overlap:
         return tasks
 
 
-def overlapped(steps: list[Node | Group], target: Target) -> Iterator[Node | Group | Overlap]:
-    """`steps`, with slight loops gathered. Light work that follows from them waits for them all."""
+def group_loops(steps: list[Node | Group], target: Target) -> Iterator[Node | Group | Overlap]:
+    """`steps`, with serial loops grouped. Light work on their results moves after the group."""
     overlap, waiting, pending = Overlap(), list[Node | Group](), set[Tensor]()
 
     def flush() -> Iterator[Node | Group | Overlap]:
@@ -116,10 +120,10 @@ def overlapped(steps: list[Node | Group], target: Target) -> Iterator[Node | Gro
             collection.clear()
 
     for step in steps:
-        if isinstance(step, Node) and _is_slight(step, target):
-            if not overlap.admits(step, pending):
+        if isinstance(step, Node) and _is_serial_loop(step, target):
+            if not overlap.can_add(step, pending):
                 yield from flush()
-            overlap.sources[step] = {alias(x).node for x in pending.intersection(step.inputs)}
+            overlap.sources[step] = {aliased(x).node for x in pending.intersection(step.inputs)}
         elif pending.isdisjoint(step.inputs):
             yield step
             continue
@@ -139,27 +143,22 @@ def run_task(item: Value, tables: Pointer) -> None:
     walker.walk(tables.follow(item, INT), frame(), scratch(), literal(0), literal(0))
 
 
-def forking(builder: Builder, tasks: list[list[Entry]]) -> Fork:
-    return Fork(run_task, len(tasks), {}, builder.target, tasks)
+def _fork(target: Target, tasks: list[list[Entry]]) -> Fork:
+    return Fork(run_task, len(tasks), {}, target, tasks)
 
 
 @functools.cache
 def compile_forks(target: Target) -> None:
-    """Loops take these kernels at some batch sizes only, and a new one must not need LLVM."""
-    builder = Builder(target, (), FIRST_ARRAY)
-    with spread(builder, (1,), []) as cell:
-        cell.part(Strided.empty((1,), INT), (1,))
-        inner = builder.entries[0].action
-    for call in (inner, builder.entries[0].action, forking(builder, [])):
-        assert isinstance(call, Call)
-        call.kernel.address()
+    """Only some batch sizes need these kernels. Compile them now, so that no new size must wait."""
+    for kernel in (*parallel.kernels(target), _fork(target, []).kernel):
+        kernel.address()
 
 
-def record(builder: Builder, tasks: Sequence[tuple[list[Run], int]]) -> None:
+def lower_pipeline(builder: Builder, tasks: Sequence[tuple[list[BoundLoop], int]]) -> None:
     """A loop over phases, in which each task is one item."""
     steps = max(runs[-1].offsets.size - 1 for runs, _ in tasks)
     depth = max(lag for _, lag in tasks)
-    # Each phase costs a hand-over, and each task waits for as many stretches as it lags.
+    # Short chunks cost more barriers, and long ones more idle time while the pipeline fills.
     length = round_up(math.isqrt(steps // 3) or 1, MOST_ROWS) if depth else steps
     phases, slots = divide_up(steps, length) + depth, (builder.slot(), builder.slot())
     main, bodies = builder.entries, []
@@ -170,18 +169,18 @@ def record(builder: Builder, tasks: Sequence[tuple[list[Run], int]]) -> None:
             stride = 1 if run.carries else length
             stretch = Stretch(Runtime(-lag, slots[0]), runtime(length), runtime(stride))  # type: ignore[arg-type]
             start = len(builder.entries)
-            repeat(builder, run._replace(offsets=runs[-1].offsets), stretch, length // stride)
+            lower_loop(builder, run._replace(offsets=runs[-1].offsets), stretch, length // stride)
             for entry in [] if run.carries else builder.entries[start:]:
                 entry.cycles, entry.flops = entry.cycles / phases, entry.flops // phases
         bodies.append(builder.entries)
     builder.entries, builder.slots = main, builder.slots + walker.LINE
-    fork = forking(builder, bodies)
-    both = fork.entry(f"{len(bodies)} loops side by side", phases)
-    builder.origins = both.origins
+    fork = _fork(builder.target, bodies)
+    parallel_step = fork.entry(f"{len(bodies)} loops side by side", phases)
+    builder.origins = parallel_step.origins
 
     counter = allocate((phases + 1,), np.int64)
     counter[:] = range(phases + 1)
     schedule.step(builder, True, Strided.of(counter), slots)
-    main.append(both)
+    main.append(parallel_step)
     schedule.step(builder, False, Strided.of(counter), slots)
     main.append(Entry(Branch(slots[1], True, -2, fork.buffers), "repeat", builder.origins))

@@ -1,11 +1,18 @@
 """Fusion and scheduling: which elementwise operators share a kernel, and when each kernel runs.
 
-1. An elementwise result is a *root* if it has to exist in memory, or is shared and too dear to
+            +------------- one group, one kernel ---------------+
+    x ----> | Product --> add -------> relu ----+--> Reduce ----|--> total
+    bias -> | (producer)  (inlined)    (root)   |    (root)     |
+            +-----------------------------------|---------------+
+                                                +--> memory --> Product --> y
+
+1. An elementwise result is a *root* if it has to exist in memory, or is shared and too costly to
    recompute. All others are inlined wherever they are used.
-2. Every other operator gets a turn of its own. A root runs as early as it can: in the same turn
-   and stage as its latest input if it can take that from a register, otherwise a stage later.
-3. Roots of one time and shape that share data form a group. Because time never decreases along
-   an edge, and increases along each edge that passes through memory, groups make no cycles.
+2. Each node gets a time, `(position, stage)`. An operator that cannot be fused has its position in
+   a topological order. A root has the time of its latest input if it can take that input from a
+   register, and otherwise the next stage.
+3. Roots of one time and shape that share data form a group. Time never decreases along an edge,
+   and increases along each edge that passes through memory, so the groups form no cycle.
 
 A group that takes a producer's result becomes its epilogue. Assignments come last, together with
 the arithmetic that only they use.
@@ -31,7 +38,7 @@ from lamina.backends.cpu.kernels.elementwise.formula import (
 from lamina.backends.cpu.kernels.gemm.tile import Pack
 from lamina.backends.cpu.kernels.native import Producer
 from lamina.backends.cpu.passes.layout import Materialize, Store, underlying
-from lamina.backends.cpu.passes.recomputation import Later
+from lamina.backends.cpu.passes.recomputation import Defer
 from lamina.ir.context import Origin
 from lamina.ir.graph import Graph, Node, ancestry
 from lamina.ir.primitives.elementwise import Cast, Elementwise
@@ -92,7 +99,7 @@ def fuse(graph: Graph) -> list[Node | Group]:
     return _Fusion(graph).schedule()
 
 
-def _space(node: Node) -> Shape:
+def _iteration_space(node: Node) -> Shape:
     """The shape that a fusible node iterates over."""
     return squeezed((node.inputs if isinstance(node.operator, Reduce) else node.outputs)[0].shape)
 
@@ -128,7 +135,7 @@ class _Fusion:
         self._find_fusible()
         self.nodes = self._ordered()
         self._choose_roots()
-        self._gather_results()
+        self._delay_copies()
 
     def _feeds_registers(self, tensor: Tensor) -> bool:
         node = tensor.node
@@ -139,7 +146,8 @@ class _Fusion:
     def _stays_in_space(self, tensor: Tensor) -> bool:
         space = squeezed(tensor.shape)
         return all(
-            u is not None and u in self.fusible and _space(u) == space for u in self.users[tensor]
+            u is not None and u in self.fusible and _iteration_space(u) == space
+            for u in self.users[tensor]
         )
 
     def _find_fusible(self) -> None:
@@ -160,29 +168,29 @@ class _Fusion:
         )
 
     def _ordered(self) -> list[Node]:
-        """Kernels by depth, so that a layer's two gradients run while its cotangent is in cache.
+        """The nodes by depth, so that a layer's two gradients run while its cotangent is in cache.
 
-        One that only prepares another's operand waits until that other runs.
+        A kernel whose only user is another kernel runs just before that user.
         """
         depths: dict[Node, int] = {}
-        leaders = []
+        anchors = []
         for node in self.graph.nodes:
             depths[node] = max([depths[tensor.node] for tensor in node.inputs], default=0)
             if (
                 self._is_kernel(node)
                 and node.outputs
-                and not isinstance(node.operator, Later | Pack)
+                and not isinstance(node.operator, Defer | Pack)
             ):
                 users = self.users[node.outputs[0]]
                 while len(users) == 1 and users[0] and isinstance(users[0].operator, View):
                     users = self.users[users[0].outputs[0]]
                 if len(users) != 1 or users[0] is None or not self._is_kernel(users[0]):
                     depths[node] += 1
-                    leaders.append(node)
-        leaders.sort(key=lambda node: (depths[node], isinstance(node.operator, Producer)))
+                    anchors.append(node)
+        anchors.sort(key=lambda node: (depths[node], isinstance(node.operator, Producer)))
         graph = self.graph
         return ancestry(
-            [*graph.inputs, *(n.outputs[0] for n in leaders), *graph.outputs, *graph.effects]
+            [*graph.inputs, *(n.outputs[0] for n in anchors), *graph.outputs, *graph.effects]
         )
 
     def _choose_roots(self) -> None:
@@ -197,12 +205,12 @@ class _Fusion:
             ):
                 committed.add(node)
         costs: dict[Node, int] = {}
-        loads: dict[Node, int] = {}  # the cost of a root together with the roots that it joins
-        for turn, node in enumerate(self.nodes):
+        group_costs: dict[Node, int] = {}  # of a root, together with the roots that it joins
+        for position, node in enumerate(self.nodes):
             if node not in self.fusible:
                 viewed = isinstance(node.operator, View)
                 self.times[node] = (
-                    self.times[node.inputs[0].node] if viewed else (turn * bool(node.inputs), 0)
+                    self.times[node.inputs[0].node] if viewed else (position * bool(node.inputs), 0)
                 )
                 continue
             leaves: dict[Tensor, None] = {}
@@ -217,21 +225,25 @@ class _Fusion:
             elif isinstance(node.operator, Store):
                 self.times[node] = COMMIT
             else:
-                turn_, stage = time = max(self._ready(leaf, _space(node)) for leaf in leaves)
-                joined = [loads.get(x.node, 0) for x in leaves if self.times[x.node] == time]
-                loads[node] = costs[node] + max(joined, default=0)
-                if loads[node] > 2 * INLINED_COST:
-                    loads[node], time = costs[node], (turn_, stage + 1)
+                latest, stage = time = max(
+                    self._ready(leaf, _iteration_space(node)) for leaf in leaves
+                )
+                joined = [group_costs.get(x.node, 0) for x in leaves if self.times[x.node] == time]
+                group_costs[node] = costs[node] + max(joined, default=0)
+                if group_costs[node] > 2 * INLINED_COST:
+                    group_costs[node], time = costs[node], (latest, stage + 1)
                 self.times[node] = time
 
-    def _gather_results(self) -> None:
-        """A step's results wait for the last of their shape, so that copies join its kernel."""
+    def _delay_copies(self) -> None:
+        """Delay the copies in a loop body, so that they fuse with its last result of one shape."""
         latest: dict[Shape, Time] = {}
         for node in self.results:
-            latest[_space(node)] = max(latest.get(_space(node), (0, 0)), self.times[node])
+            latest[_iteration_space(node)] = max(
+                latest.get(_iteration_space(node), (0, 0)), self.times[node]
+            )
         for node in self.results:
             if not any(leaf.node.inputs for leaf in self.leaves[node]):
-                self.times[node] = latest[_space(node)]
+                self.times[node] = latest[_iteration_space(node)]
 
     def _is_inlined(self, node: Node, cost: int, committed: bool) -> bool:
         result = node.outputs[0]
@@ -245,9 +257,9 @@ class _Fusion:
 
     def _ready(self, tensor: Tensor, space: Shape) -> Time:
         """The earliest time at which a group over `space` can read `tensor`."""
-        turn, stage = self.times[tensor.node]
+        position, stage = self.times[tensor.node]
         direct = self._feeds_registers(tensor) and squeezed(tensor.shape) == space
-        return turn, stage + (not direct)
+        return position, stage + (not direct)
 
     def _groups(self) -> list[tuple[Time, Group]]:
         parents: dict[Hashable, Hashable] = {}
@@ -259,7 +271,7 @@ class _Fusion:
 
         roots = [node for node in self.nodes if node in self.fusible and node not in self.inlined]
         for root in roots:
-            time, space = self.times[root], _space(root)
+            time, space = self.times[root], _iteration_space(root)
             if root in self.results:
                 parents[find((time, space))] = find((time, id(root.outputs[0])))
             for tensor in self.leaves[root]:
@@ -273,7 +285,7 @@ class _Fusion:
             if reduced and key in groups and groups[key][1].reduced not in ((), reduced):
                 key = (key, reduced)  # a kernel reduces over one set of axes
             elif key not in groups or groups[key][1].producer is None:
-                group = groups[key][1] if key in groups else Group(_space(root))
+                group = groups[key][1] if key in groups else Group(_iteration_space(root))
                 groups[key] = time, group
                 for tensor in self.leaves[root]:
                     if (
@@ -282,7 +294,7 @@ class _Fusion:
                     ):
                         group.producer = tensor.node
             if key not in groups:
-                groups[key] = time, Group(_space(root))
+                groups[key] = time, Group(_iteration_space(root))
             group = groups[key][1]
             group.reduced = reduced or group.reduced
             group.roots.append(root)
@@ -325,7 +337,7 @@ class _Fusion:
                 return add(tensor, Step(LITERAL, (int(value),), tensor.dtype))
             whole = tensor.size in (1, math.prod(shape))
             key: Hashable = tensor if whole else (id(tensor), shape)
-            if value is not None:  # numbers that are equal by chance must not change the formula
+            if value is not None:  # load each constant apart: equal values must not change the key
                 key = len(steps)
             if key not in numbers:
                 add(key, Step(LOAD, (len(group.sources),), tensor.dtype))

@@ -1,4 +1,4 @@
-"""Taking what depends only on parameters out of the call, to be computed when they change."""
+"""Hoisting what depends only on parameters out of the call. It is computed when they change."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from lamina.ir.tensor import Spec, Tensor
 
 
 @dataclass(frozen=True)
-class Recall(Operator):
+class LoadPrepared(Operator):
     """A value that was prepared before the call."""
 
     prepared: Prepared
@@ -27,11 +27,11 @@ class Recall(Operator):
 
 
 def fixed_tensors(graph: Graph) -> set[Tensor]:
-    """Those that follow from constants, and from parameters that `graph` does not assign."""
+    """The tensors that depend only on constants and on parameters that `graph` does not assign."""
     assigned = {node.operator.parameter for node in graph.nodes if isinstance(node.operator, Store)}
     if any(node.origin.phase is Phase.BACKWARD for node in graph.nodes) and not any(
         parameter.trainable for parameter in assigned
-    ):  # gradients are taken to change the parameters, before the next call
+    ):  # whoever asks for gradients will probably update the parameters before the next call
         stored = [n.operator.parameter for n in graph.nodes if isinstance(n.operator, Stored)]
         assigned.update(parameter for parameter in stored if parameter.trainable)
     fixed: set[Tensor] = set()
@@ -83,7 +83,9 @@ def hoist(
 
     def rule(node: Node, inputs: list[Tensor]) -> Tensor | None:
         return (
-            Recall(found[node.outputs[0]])() if node.outputs and node.outputs[0] in found else None
+            LoadPrepared(found[node.outputs[0]])()
+            if node.outputs and node.outputs[0] in found
+            else None
         )
 
     return graph.rewrite(rule) if found else graph, list(found.values())

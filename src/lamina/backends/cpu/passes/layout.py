@@ -60,8 +60,8 @@ def choose_layouts(graph: Graph, optimize: bool = True) -> Graph:
     """Without `optimize`, transpositions stay where they are and parameters keep their order."""
     for node in graph.nodes:
         if optimize and isinstance(node.operator, Transpose):
-            _request(node.inputs[0], node.operator.order)
-    generated: set[Tensor] = set()
+            _prefer_order(node.inputs[0], node.operator.order)
+    from_iota: set[Tensor] = set()
 
     def rule(node: Node, inputs: list[Tensor]) -> Tensor | None:
         operator = node.operator
@@ -88,23 +88,23 @@ def choose_layouts(graph: Graph, optimize: bool = True) -> Graph:
             and (moved := _permuted(operator, order))
         ):
             return transpose(
-                moved(*[_arranged(x, order, generated) for x in inputs]), inverse(order)
+                moved(*[_transposed_operand(x, order, from_iota) for x in inputs]), inverse(order)
             )
         if isinstance(operator, Iota) or (
             pointwise
-            and all(x in generated or x.size == 1 for x in inputs)
+            and all(x in from_iota or x.size == 1 for x in inputs)
             and node.outputs[0].size > 1
         ):
             result: Tensor = node.on(inputs)
-            generated.add(result)
+            from_iota.add(result)
             return result
         return None
 
     return passes.simplify(graph.rewrite(rule), optimize)
 
 
-def _request(x: Tensor, order: Order) -> None:
-    """Ask that the parameter which `x` is, perhaps scaled, be stored in `order`."""
+def _prefer_order(x: Tensor, order: Order) -> None:
+    """If `x` is a parameter, or an elementwise function of one, ask to store that in `order`."""
     for source in x.node.inputs if isinstance(x.node.operator, Elementwise) else [x]:
         if isinstance(read := source.node.operator, Read) and source.shape == x.shape:
             read.parameter.settle(order)
@@ -115,11 +115,13 @@ def stored_order(x: Tensor) -> Order | None:
     return inverse(x.node.operator.order) if isinstance(x.node.operator, Transpose) else None
 
 
-def _arranged(x: Tensor, order: Order, generated: set[Tensor], depth: int = 16) -> Tensor:
+def _transposed_operand(x: Tensor, order: Order, from_iota: set[Tensor], depth: int = 16) -> Tensor:
     if x.ndim == 0:
         return x
-    if x in generated and x.node.inputs and depth:  # made from indices alone: as cheap in any order
-        inputs = [_arranged(operand, order, generated, depth - 1) for operand in x.node.inputs]
+    if x in from_iota and x.node.inputs and depth:  # made from indices alone: as cheap in any order
+        inputs = [
+            _transposed_operand(operand, order, from_iota, depth - 1) for operand in x.node.inputs
+        ]
         return x.node.operator(*inputs)  # type: ignore[no-any-return]
     return transpose(_reshaped(x, (1,) * (len(order) - x.ndim) + x.shape), order)
 
@@ -158,7 +160,7 @@ def _reshaped(x: Tensor, shape: Shape) -> Tensor:
 
 @dataclass(frozen=True)
 class Materialize(Operator):
-    """Its input, in memory of its own. It fuses with whatever computes that input."""
+    """Writes its input to a given place in memory. It fuses with the input's producer."""
 
     def infer(self, x: Tensor) -> Spec:
         return x.spec

@@ -16,8 +16,8 @@ MOST_SOURCES, MOST_INSTRUCTIONS = 3, 16
 
 
 @dataclass(frozen=True)
-class Later(Operator):
-    """Its input, but what follows from it waits until a kernel needs the result."""
+class Defer(Operator):
+    """The identity. Fusion schedules it, and so its users, as late as possible."""
 
     def infer(self, x: Tensor) -> Spec:
         return x.spec
@@ -30,7 +30,7 @@ class Recipe(NamedTuple):
     cost: int = 0
 
 
-def _is_late(user: Node | None) -> bool:
+def _is_backward(user: Node | None) -> bool:
     return user is not None and user.origin.phase is Phase.BACKWARD
 
 
@@ -39,14 +39,14 @@ def _is_elementwise(user: Node | None) -> bool:
 
 
 def _recipes(graph: Graph) -> tuple[dict[Tensor, Recipe], set[Tensor]]:
-    """How to compute large forward values, and those that kernels read but need not be kept."""
+    """A recipe for each cheap, large forward value, and the stored ones that it lets us drop."""
     forward = [
         node
         for node in graph.nodes
-        if _is_elementwise(node) and not _is_late(node) and node.outputs[0].size >= LARGE
+        if _is_elementwise(node) and not _is_backward(node) and node.outputs[0].size >= LARGE
     ]
     stored = {y for y, users in graph.users.items() if not all(map(_is_elementwise, users))}
-    needed = {y for y, users in graph.users.items() if any(map(_is_late, users))}
+    needed = {y for y, users in graph.users.items() if any(map(_is_backward, users))}
     for node in reversed(forward):  # what is not stored is computed from its inputs anyway
         if node.outputs[0] in needed and node.outputs[0] not in stored:
             needed.update(node.inputs)
@@ -68,29 +68,34 @@ def _recipes(graph: Graph) -> tuple[dict[Tensor, Recipe], set[Tensor]]:
 
 
 def recompute(graph: Graph) -> Graph:
-    """Of values and a cheap function of them, such as a normalised copy, keep only the first."""
-    if not any(y.size >= LARGE and _is_late(y.node) for y in graph.users):
+    """Do not keep an activation that is a cheap function of others which are kept anyway."""
+    if not any(y.size >= LARGE and _is_backward(y.node) for y in graph.users):
         return graph
     recipes, dropped = _recipes(graph)
     copies: dict[tuple[Tensor, Tensor, bool], Tensor] = {}
 
-    def again(goal: Tensor, old: Tensor, new: Tensor, waits: bool) -> Tensor:
-        """A copy that `waits` is stored just before it is read. Others dissolve into the reader."""
-        if (key := (goal, old, waits)) not in copies:
+    def rematerialize(goal: Tensor, old: Tensor, new: Tensor, deferred: bool) -> Tensor:
+        """Recompute `old` for `goal`: in a `deferred` kernel, or fused into its reader."""
+        if (key := (goal, old, deferred)) not in copies:
             if old in recipes:
                 pairs = zip(old.node.inputs, new.node.inputs, strict=True)
-                inputs = [again(goal, x, y, waits) if x.size == old.size else y for x, y in pairs]
+                inputs = [
+                    rematerialize(goal, x, y, deferred) if x.size == old.size else y
+                    for x, y in pairs
+                ]
                 copies[key] = old.node.operator(*inputs)
             else:
-                copies[key] = Later()(new) if waits else new
+                copies[key] = Defer()(new) if deferred else new
         return copies[key]
 
     def rule(node: Node, inputs: list[Tensor]) -> Activity:
-        if not _is_late(node):
+        if not _is_backward(node):
             return None
         return node.on(
             [
-                again(old, old, new, len(recipes[old].sources) > 1 or not _is_elementwise(node))
+                rematerialize(
+                    old, old, new, len(recipes[old].sources) > 1 or not _is_elementwise(node)
+                )
                 if old in dropped
                 else new
                 for old, new in zip(node.inputs, inputs, strict=True)

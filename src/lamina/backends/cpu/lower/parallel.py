@@ -1,4 +1,4 @@
-"""One list of instructions that threads run on different slices, each with memory of its own."""
+"""A parallel loop over slices: each thread runs the same instructions, in buffers of its own."""
 
 import itertools
 import math
@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 from lamina.backends.cpu.builder.arena import place
 from lamina.backends.cpu.builder.buffers import ARENA, Address, Buffer, Runtime, Strided, runtime
-from lamina.backends.cpu.builder.calls import Builder, Fork, frame, scratch
+from lamina.backends.cpu.builder.calls import Builder, Call, Entry, Fork, Kernel, frame, scratch
 from lamina.backends.cpu.codegen.control import dot, even_split, loop, unravel
 from lamina.backends.cpu.codegen.language import Index, Pointer, Value, literal
 from lamina.backends.cpu.execute import walker
 from lamina.backends.cpu.kernels.schedule import BYTE
+from lamina.backends.cpu.target import Target
 from lamina.ir.dtypes import INT
 from lamina.ir.tensor import Shape
 from lamina.memory import ALIGNMENT, SLACK, is_checking
@@ -27,7 +28,7 @@ def run_slices(
     slots: tuple[Index, Index, Index],
     slices: tuple[Index, Index],
 ) -> None:
-    """An item's `share` of `memory` holds a copy of the frame, and then its buffers."""
+    """Each item has `share` bytes of `memory`, for a copy of the frame and then its buffers."""
     (used, base, number), (total, items) = slots, slices
     own = (memory + item * share).view(INT)
     for slot in loop(0, used):
@@ -49,44 +50,71 @@ def point_at_slice(
     frame().point(slot, start + dot(unravel(number, grid), strides))
 
 
-class Spread(NamedTuple):
-    """One cell of `grid`, which lies over the leading axes of arrays."""
+def _slice_call(
+    target: Target, number: Runtime, grid: Shape, slot: int, start: Address, strides: Sequence[int]
+) -> Call:
+    arguments = {
+        "number": number,
+        "grid": tuple(map(runtime, grid)),
+        "slot": runtime(slot),
+        "start": start,
+        "strides": tuple(map(runtime, strides)),
+    }
+    return Call(point_at_slice, 1, arguments, target)
+
+
+def _fork(
+    target: Target, memory: Strided, slots: tuple[int, int, int], total: int, body: list[Entry]
+) -> Fork:
+    items, size = memory.shape
+    arguments = {
+        "memory": memory.address,
+        "share": runtime(size),
+        "slots": tuple(map(runtime, slots)),
+        "slices": (runtime(total), runtime(items)),
+    }
+    return Fork(run_slices, items, arguments, target, [body])
+
+
+def kernels(target: Target) -> list[Kernel]:
+    """Those of a parallel loop over one axis. They take all their numbers at run time."""
+    memory = Strided.empty((1, 1), BYTE)
+    return [
+        _slice_call(target, runtime(0), (1,), 0, memory.address, (0,)).kernel,
+        _fork(target, memory, (0, 0, 0), 1, []).kernel,
+    ]
+
+
+class Iteration(NamedTuple):
+    """The current iteration of a parallel loop, whose `grid` cuts the leading axes of arrays."""
 
     builder: Builder
     grid: Shape
     number: Any
-    """The kernel argument that counts the cells."""
+    """The loop's index, as a kernel argument."""
 
-    def part(self, array: Strided, shape: Shape) -> Strided:
-        """This cell's slice of `array`. All cells share an axis that keeps its whole extent."""
+    def slice_of(self, array: Strided, shape: Shape) -> Strided:
+        """This iteration's slice of `array`. An axis that `shape` leaves whole is not cut."""
         sides = zip(self.grid, array.shape, shape, array.strides, strict=False)
-        hops = [
+        steps = [
             (whole != part) * part * stride * array.dtype.itemsize
             for _, whole, part, stride in sides
         ]
         slot, (buffer, offset, _) = self.builder.slot(), array.address
-        self.builder.launch(
-            point_at_slice,
-            "next slice",
-            1,
-            20,
-            number=self.number,
-            grid=tuple(map(runtime, self.grid)),
-            slot=runtime(slot),
-            start=Address(buffer, offset, BYTE),
-            strides=tuple(map(runtime, hops)),
-        )
+        start = Address(buffer, offset, BYTE)
+        call = _slice_call(self.builder.target, self.number, self.grid, slot, start, steps)
+        self.builder.entries.append(Entry(call, "next slice", self.builder.origins, 20))
         size = math.prod(shape) * array.dtype.itemsize
         return Strided(Buffer(size, slot), array.dtype, shape, array.strides)
 
 
 @contextmanager
-def spread(builder: Builder, grid: Shape, shared: Sequence[Strided]) -> Iterator[Spread]:
-    """What is recorded meanwhile runs for each cell. Only the `shared` arrays outlive it."""
+def parallel_for(builder: Builder, grid: Shape, shared: Sequence[Strided]) -> Iterator[Iteration]:
+    """Run the block's instructions for each point of `grid`. Only `shared` arrays outlive it."""
     outer = builder.entries, builder.enough_items
     builder.entries, builder.enough_items = [], 1
     base, number = builder.slot(), builder.slot()
-    yield Spread(builder, grid, Runtime(0, number))
+    yield Iteration(builder, grid, Runtime(0, number))
     entries, (builder.entries, builder.enough_items) = builder.entries, outer
     total, size = math.prod(grid), round_up(8 * builder.slots, ALIGNMENT)
     items = 1  # when checking, so that each buffer can stay between guard pages of its own
@@ -97,11 +125,6 @@ def spread(builder: Builder, grid: Shape, shared: Sequence[Strided]) -> Iterator
         size = place(uses, size) + SLACK
         for buffer in itertools.chain(*uses):
             buffer.slot = base
-    arguments = {
-        "memory": Strided.empty((items, size), BYTE).address,
-        "share": runtime(size),
-        "slots": tuple(map(runtime, (builder.slots, base, number))),
-        "slices": (runtime(total), runtime(items)),
-    }
-    fork = Fork(run_slices, items, arguments, builder.target, [entries])
+    memory = Strided.empty((items, size), BYTE)
+    fork = _fork(builder.target, memory, (builder.slots, base, number), total, entries)
     builder.entries.append(fork.entry(f"{total} slices", total))

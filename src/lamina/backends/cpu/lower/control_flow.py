@@ -1,4 +1,4 @@
-"""Loops in a plan: the instructions of a body, between two that step and branch."""
+"""Lowering a loop: its body lies between an instruction that advances and one that branches."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from lamina.backends.cpu.builder.calls import Branch, Builder, Entry
 from lamina.backends.cpu.kernels import schedule
 from lamina.backends.cpu.kernels.elementwise import loops
 from lamina.backends.cpu.kernels.schedule import Band, Cursor, Stretch
-from lamina.backends.cpu.lower.spreading import spread
+from lamina.backends.cpu.lower.parallel import parallel_for
 from lamina.backends.cpu.passes.banding import BandedLoop
 from lamina.ir.graph import Node
 from lamina.ir.recurrence.loops import Loop
@@ -18,8 +18,8 @@ LowerBody = Callable[[list[Strided], list[Strided], Live | None], None]
 """Records a body's kernels, given the arrays of its inputs and of its results."""
 
 
-class Run(NamedTuple):
-    """A loop with its arrays. `outputs` are packed, and the `carries` end as its final ones."""
+class BoundLoop(NamedTuple):
+    """A loop with its arrays. `outputs` are packed, and `carries` are updated in place."""
 
     node: Node
     offsets: Strided
@@ -30,38 +30,40 @@ class Run(NamedTuple):
     lower: LowerBody
 
 
-def begin(
+def prologue(
     builder: Builder, node: Node, inputs: list[Strided], results: list[Strided], lower: LowerBody
-) -> Run:
+) -> BoundLoop:
     """Record what must happen before a loop's first step."""
     offsets, steps, initial, captured = node.arguments(inputs)
     outputs, carries = node.structure.fill(results)
     for source, carry in zip(initial, carries, strict=True):
         loops.copy(builder, source, carry)
     offsets, *steps = (loops.contiguous(builder, array) for array in (offsets, *steps))
-    return Run(node, offsets, steps, captured, outputs, carries, lower)
+    return BoundLoop(node, offsets, steps, captured, outputs, carries, lower)
 
 
-def repeat_in_bands(builder: Builder, run: Run, loop: BandedLoop) -> None:
+def lower_in_bands(builder: Builder, run: BoundLoop, loop: BandedLoop) -> None:
     shared = [run.offsets, *run.steps, *run.captured, *run.outputs, *run.carries]
-    with spread(builder, (loop.bands,), shared) as cell:
-        carries = [cell.part(x, (x.shape[0] // loop.bands, *x.shape[1:])) for x in run.carries]
-        band = Band(cell.number, runtime(loop.body.rows or 1))
-        repeat(builder, run._replace(carries=carries), band=band)
+    with parallel_for(builder, (loop.bands,), shared) as iteration:
+        carries = [
+            iteration.slice_of(x, (x.shape[0] // loop.bands, *x.shape[1:])) for x in run.carries
+        ]
+        band = Band(iteration.number, runtime(loop.body.rows or 1))
+        lower_loop(builder, run._replace(carries=carries), band=band)
 
 
-def repeat(
+def lower_loop(
     builder: Builder,
-    run: Run,
+    run: BoundLoop,
     stretch: Stretch | None = None,
-    turns: int = 0,
+    trip_count: int = 0,
     band: Band | None = None,
 ) -> None:
-    """Record all steps of a loop, or the `turns` of one `stretch`."""
+    """Record all steps of a loop, or one `stretch` of `trip_count` iterations."""
     loop = run.node.operator
     assert isinstance(loop, Loop)
     body, origins, count = loop.body, (run.node.origin,), run.offsets.size - 1
-    slots, turns = (builder.slot(), builder.slot()), turns or count
+    slots, trip_count = (builder.slot(), builder.slot()), trip_count or count
     cursors: list[Cursor] = []
 
     def current(array: Strided, tensor: Tensor) -> Strided:
@@ -87,8 +89,8 @@ def repeat(
         advance(restart=False)
         repeated = builder.entries[start:]
         for entry in repeated:
-            entry.repeats *= turns
-        # Nothing that one step uses may be given away before the last step.
+            entry.repeats *= trip_count
+        # Listing the body's buffers at the branch keeps the arena from reusing them too early.
         used = [buffer for entry in repeated for buffer in entry.action.buffers]
         builder.entries.append(
             Entry(Branch(slots[1], True, -len(repeated), used), "repeat", origins)
