@@ -423,3 +423,14 @@ def test_two_logits_suit_sparks_binary_evaluator(spark):
     margins = np.diff(fitted.getModel()(X))[:, 0]
     area = evaluation.BinaryClassificationEvaluator().evaluate(fitted.transform(frame))
     assert area == pytest.approx(sklearn.metrics.roc_auc_score(labels, margins)) and area > 0.99
+
+
+def test_a_module_whose_example_had_its_keywords_in_another_order(spark):
+    class Difference(torch.nn.Module):
+        def forward(self, a, b):
+            return a - b
+
+    model = lm.from_torch(Difference(), b=X[:2, :1], a=X[:2, :1])
+    frame = frame_of(spark, a=X[:, :1], b=X[:, 1:2]).selectExpr("struct(a, b) features")
+    found = outputs(Model(model=model).transform(frame))
+    np.testing.assert_allclose(found, X[:, :1] - X[:, 1:2], atol=1e-6)

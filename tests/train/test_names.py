@@ -291,3 +291,13 @@ def test_columns_in_another_order_cannot_pass_through_arithmetic():
     np.testing.assert_allclose(wrapped(PEOPLE), model(PEOPLE * 2), rtol=1e-6)
     with pytest.raises(ArgumentError, match="another order"):
         wrapped(PEOPLE[["income", "age"]])
+
+
+def test_a_graph_and_an_export_keep_the_order_of_their_example(tmp_path):
+    model = first_feature().build(PEOPLE)
+    for example in (PEOPLE, SWAPPED):
+        replayed = nn.GraphLayer(lm.trace(model, example))
+        np.testing.assert_array_equal([replayed(PEOPLE), replayed(SWAPPED)], [AGES, AGES])
+        lm.export_onnx(model, tmp_path / "model.onnx", example)
+        exported = lm.load_onnx(tmp_path / "model.onnx")
+        np.testing.assert_array_equal(exported(example.to_numpy(np.float32)[:3]), AGES[:3])

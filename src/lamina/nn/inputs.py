@@ -30,6 +30,10 @@ class Classes:
     """Those that have samples."""
 
 
+class Arranged(tuple[Any, ...]):
+    """Inputs that are known to stand in the order of the example that a model was imported on."""
+
+
 def is_number_list(value: Any) -> bool:
     """Whether `value` is an array written as nested lists, and so not a table."""
     for _ in range(tables.MAX_DEPTH):

@@ -15,6 +15,7 @@ import numpy as np
 
 from lamina import frames, tables
 from lamina.errors import ArgumentError
+from lamina.ir.graph import Graph
 from lamina.ir.primitives.leaves import as_tensor
 from lamina.ir.tensor import Tensor
 from lamina.nn import inputs
@@ -46,6 +47,12 @@ class Pairing:
         self._labels |= {x: each for x, each in zip(tensors, labels, strict=True) if each}
         self._key_sets.update(map(frozenset, _dict_keys(structure)))
         return structure.fill(tensors)
+
+    def of_inputs(self, graph: Graph) -> tuple[Names, ...]:
+        """The names that the example for this trace's `graph` had."""
+        keys = [Names(KEYS, 0, tuple(map(str, each))) for each in _dict_keys(graph.input_structure)]
+        found = enumerate(map(self._labels.get, graph.inputs))
+        return *keys, *(Names(COLUMNS, place, each.names) for place, each in found if each)
 
     def arranged(self, layer: BaseLayer, x: Activity) -> Activity:
         """`x` in the order that `layer` knows."""

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from lamina.errors import DTypeError, NonFiniteError, ShapeError, located
 from lamina.ir.tensor import Shape
+from lamina.nn.inputs import Arranged
 from lamina.spark.rows import Rows, is_sequence
 from lamina.tables import Activity
 
@@ -157,4 +158,4 @@ def _one_length(lengths: np.ndarray) -> int:
 
 def as_input(arrays: Sequence[Activity]) -> Activity:
     """What the model takes, given a batch of each of the features' fields."""
-    return arrays[0] if len(arrays) == 1 else tuple(arrays)
+    return arrays[0] if len(arrays) == 1 else Arranged(arrays)

@@ -7,6 +7,7 @@ import numpy as np
 from lamina.spark.group import Group
 from lamina.tables import Activity
 from lamina.train.objectives.tally import Readings
+from lamina.train.step.accumulation import SplitStep
 from lamina.train.step.learner import Learner, Purpose
 
 
@@ -15,7 +16,7 @@ class Replica(Learner):
 
     def join(self, group: Group, x: Activity, y: Activity) -> None:
         """Build the model for batches like this one, and take on the first worker's weights."""
-        self._group, self._nothing = group, self.halves.zeros(x, y)
+        self._group, self._nothing = group, SplitStep(self).zeros(x, y)
         passed = self.backward(x, y, with_metrics=True)
         self._shapes = [reading.shape for reading in passed.graph.result]
         self.has_statistics = bool(passed.statistics)
@@ -37,8 +38,8 @@ class Replica(Learner):
         if x is None:
             buffer = np.zeros_like(self._nothing)
         else:
-            buffer, (_, *own) = self.halves.gradients(x, y, part=self._group.rank)
-        self.halves.apply(self._group.add(buffer))
+            buffer, (_, *own) = SplitStep(self).gradients(x, y, part=self._group.rank)
+        SplitStep(self).apply(self._group.add(buffer))
         _, *readers = self.measures.readers.values()
         metrics = [
             self._joined(reading, shape) if reader.joined else self._added(reading, shape)

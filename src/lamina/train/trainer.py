@@ -22,6 +22,7 @@ from lamina.train.fit.history import History
 from lamina.train.objectives.measures import Measure, is_traceable, named
 from lamina.train.objectives.tally import Goal, Results
 from lamina.train.optimization.optim import Optimizer
+from lamina.train.step.accumulation import SplitStep
 from lamina.train.step.graphs import Measures
 from lamina.train.step.learner import Learner, Purpose
 from lamina.train.step.policy import Policy
@@ -169,7 +170,7 @@ class Trainer:
     def step_over(self, batches: Iterable[sources.Batch]) -> float:
         """One step on several `(x, y)` batches as if they were one, in the memory of one."""
         epoch = sources.source(batches, None, sources.Batching(1, prefetch=False))(0, None, 0)
-        return self._learner.halves.step(epoch.batches)[0]
+        return SplitStep(self._learner).step(epoch.batches)[0]
 
     def fit(
         self,

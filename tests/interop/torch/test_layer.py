@@ -7,11 +7,11 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from lamina.nn.dependencies import Dependencies
 from production.test_independence import USES, X
 from torch import nn
 
 import lamina as lm
+from lamina.nn.programs.dependencies import Dependencies
 from lamina.nn.record import held_parameters
 
 from .comparison import assert_close, assert_predicts

@@ -19,6 +19,7 @@ from lamina.ir.primitives.elementwise import cast
 from lamina.ir.primitives.leaves import Input
 from lamina.ir.tensor import Shape, Tensor
 from lamina.nn import state, tracing
+from lamina.nn.inputs import Arranged
 from lamina.nn.layer import Layer
 from lamina.nn.parameters import Reuse
 from lamina.nn.record import held_parameters, layers_in, record_of
@@ -126,7 +127,7 @@ class TorchModule(Submodule):
 
     def _accepted(self, x: Activity) -> list[Tensor]:
         """The tensors of `x` in the order of the example's."""
-        if self._needs_names and not isinstance(x, dict):
+        if self._needs_names and not isinstance(x, dict | Arranged):
             raise ShapeError(
                 f"give {', '.join(self._inputs)} by name, since the example named them in another "
                 "order than the module's forward takes them in"

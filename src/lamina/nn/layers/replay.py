@@ -94,6 +94,7 @@ class GraphLayer(Layer):
             step.operator.parameter for step in self._steps if isinstance(step.operator, Read)
         )
         if isinstance(graph, TracedGraph):
+            self._record.names = graph.trace.names.of_inputs(graph)
             counters = {}
             for counter in [each for each in unplaced if each in graph.trace.counters]:
                 del unplaced[counter]

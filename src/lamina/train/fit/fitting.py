@@ -26,6 +26,7 @@ from lamina.train.fit.progress import EventLog, Progress
 from lamina.train.objectives.measures import ratio
 from lamina.train.objectives.tally import Goal, Results, Tally, scalars
 from lamina.train.optimization.schedules import plateau_in
+from lamina.train.step.accumulation import SplitStep
 from lamina.train.step.learner import Learner, Purpose
 
 LOGGED_STEPS = 100
@@ -202,7 +203,7 @@ class Fitting:
 
         def accumulated(first: Batch) -> None:
             others = itertools.islice(epoch.batches, self.accumulate - 1)
-            for readings in learner.halves.step(itertools.chain([first], others))[1]:
+            for readings in SplitStep(learner).step(itertools.chain([first], others))[1]:
                 tally.add(readings)
 
         return accumulated

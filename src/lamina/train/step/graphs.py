@@ -1,5 +1,7 @@
-"""The graphs that a trainer runs: a training step, its halves, and the evaluation of a batch."""
+"""The graphs that a trainer runs: a training step, and the evaluation of a batch."""
 
+import itertools
+import math
 from collections.abc import Container
 from dataclasses import replace
 from typing import NamedTuple
@@ -79,6 +81,27 @@ def _unrounded(values: Tensor, joined: bool) -> Tensor:
     if is_float64_data(values) or (joined and values.dtype.kind in "iu"):
         return cast(values, dtypes.DOUBLE)
     return as_float(values) if joined else summable(values)
+
+
+class Layout(NamedTuple):
+    """The parts of the buffer in which a split step adds up its batches."""
+
+    statistics: list[Parameter]
+    learned: dict[str, Parameter]
+
+    def shapes(self) -> list[tuple[int, ...]]:
+        return [(3,), *(each.shape for each in (*self.statistics, *self.learned.values()))]
+
+    @property
+    def sequential(self) -> list[Parameter]:
+        return [each for each in self.statistics if each.is_sequential]
+
+    def split(self, buffer: Tensor) -> list[Tensor]:
+        ends = [0, *itertools.accumulate(map(math.prod, self.shapes()))]
+        if buffer.shape != (ends[-1],):
+            raise ShapeError(f"this model's buffer holds {ends[-1]} floats, not {buffer.shape}")
+        spans = zip(ends, ends[1:], self.shapes(), strict=False)
+        return [buffer[start:stop].reshape(shape) for start, stop, shape in spans]
 
 
 def evaluation(model: Layer, measures: Measures, x: Activity, y: Activity) -> Graph:

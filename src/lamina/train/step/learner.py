@@ -27,7 +27,6 @@ from lamina.train.objectives.tally import Readings
 from lamina.train.optimization.optim import Optimizer
 from lamina.train.optimization.schedules import value_at
 from lamina.train.step import graphs
-from lamina.train.step.halves import Halves, Layout
 from lamina.train.step.policy import Policy
 from lamina.train.step.programs import BatchPrograms
 from lamina.train.step.updates import Updates, advance, assign, narrowed
@@ -53,8 +52,8 @@ class Learner:
         self.seed = Parameter(randomness.fresh_key())
         self.first_choices: dict[str, Any] = {}
         """The `snapshots.choices` with which the run began."""
-        self.layout: Layout | None = None
-        """Of the buffer between the `halves`, once they have seen a batch."""
+        self.layout: graphs.Layout | None = None
+        """Of a `SplitStep`'s buffer, once it has seen a batch."""
         self._connect()
 
     def _connect(self) -> None:
@@ -72,10 +71,6 @@ class Learner:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._connect()
-
-    @property
-    def halves(self) -> Halves:
-        return Halves(self)
 
     def run(self, purpose: Purpose, x: Activity, y: Activity) -> list[np.ndarray]:
         updates = self.updates

@@ -13,7 +13,7 @@ from lamina.interop.onnx.export.formulas import RUN
 from lamina.ir.graph import Graph
 from lamina.ir.options import is_whole
 from lamina.ir.recurrence import Recurrence
-from lamina.nn import tracing
+from lamina.nn import inputs, tracing
 from lamina.nn.layer import Layer
 from lamina.tables import Activity
 
@@ -42,6 +42,7 @@ class Example:
     def __init__(self, model: Layer, x: Activity) -> None:
         self.model, self.graph = model, tracing.trace(model, x)
         self.names = leaf_names(self.graph.input_structure, "input")
+        self._structure = inputs.flatten(x)[1]  # with the names of any columns
         self._traced: dict[tuple[tuple[int, ...], ...], Graph | None] = {}
 
     def extent(self, place: Place) -> int:
@@ -56,7 +57,7 @@ class Example:
         )
         if shapes not in self._traced:
             zeros = (np.zeros((), x.dtype) for x in self.graph.inputs)
-            x = self.graph.input_structure.fill(map(np.broadcast_to, zeros, shapes))
+            x = self._structure.fill(map(np.broadcast_to, zeros, shapes))
             try:
                 self._traced[shapes] = tracing.trace(self.model, x)
             except Exception:  # a user's forward may object in any way

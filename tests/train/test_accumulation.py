@@ -1,4 +1,4 @@
-"""A step in two halves, and gradient accumulation on top of it."""
+"""A split step, and gradient accumulation on top of it."""
 
 import copy
 from functools import partial
@@ -9,6 +9,7 @@ from nn.comparison import assert_close, normal
 
 import lamina as lm
 from lamina import nn
+from lamina.train.step.accumulation import SplitStep
 
 X, Y = normal(22, 2, 4, 4), np.arange(22) % 3
 
@@ -43,11 +44,14 @@ def test_uneven_and_empty_shards_are_weighted_by_their_samples():
     first = lm.Trainer(model, loss=lambda output, _: output.mean(), optimizer=lm.optim.SGD(1))
     workers = [copy.deepcopy(first)._learner for _ in range(3)]
     ones, five = np.ones((3, 1)), np.full((1, 1), 5.0)
-    total = workers[0].halves.gradients(ones, ones)[0] + workers[1].halves.gradients(five, five)[0]
-    total += workers[2].halves.zeros(five, five)
+    total = (
+        SplitStep(workers[0]).gradients(ones, ones)[0]
+        + SplitStep(workers[1]).gradients(five, five)[0]
+    )
+    total += SplitStep(workers[2]).zeros(five, five)
     assert total.dtype == np.float32 and total.tolist() == [0, 4, 4, 8]
     for worker in workers:
-        worker.halves.apply(total)
+        SplitStep(worker).apply(total)
         assert worker.model.state_dict() == {"weight": -2}
 
 
@@ -61,8 +65,8 @@ def test_running_statistics_are_averaged_and_wait_for_the_update():
 
 
 def test_each_part_has_its_own_noise():
-    halves = trainer_of(nn.Dropout())._learner.halves
-    first, again, second = (halves.gradients(X, Y, part)[0] for part in (0, 0, 1))
+    split = SplitStep(trainer_of(nn.Dropout())._learner)
+    first, again, second = (split.gradients(X, Y, part)[0] for part in (0, 0, 1))
     assert (first == again).all() and (first != second).any()
 
 

@@ -1,4 +1,4 @@
-"""A training step in two compiled halves, with one flat buffer of sums between them.
+"""A training step split in two programs, gradients and update, with a flat buffer between them.
 
 The buffer holds the loss's total and count and the number of samples; then each running statistic
 times the samples; then each gradient times the count. So buffers may simply be added, whether they
@@ -8,10 +8,8 @@ Sequential state, such as a counter, also passes from each batch of a `step` to 
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -30,31 +28,11 @@ from lamina.tables import Activity
 from lamina.train.objectives.measures import Mean, flat
 from lamina.train.objectives.tally import Readings
 from lamina.train.step import graphs
-
-if TYPE_CHECKING:
-    from lamina.train.step.learner import Learner
-
-
-class Layout(NamedTuple):
-    statistics: list[Parameter]
-    learned: dict[str, Parameter]
-
-    def shapes(self) -> list[tuple[int, ...]]:
-        return [(3,), *(each.shape for each in (*self.statistics, *self.learned.values()))]
-
-    @property
-    def sequential(self) -> list[Parameter]:
-        return [each for each in self.statistics if each.is_sequential]
-
-    def split(self, buffer: Tensor) -> list[Tensor]:
-        ends = [0, *itertools.accumulate(map(math.prod, self.shapes()))]
-        if buffer.shape != (ends[-1],):
-            raise ShapeError(f"this model's buffer holds {ends[-1]} floats, not {buffer.shape}")
-        spans = zip(ends, ends[1:], self.shapes(), strict=False)
-        return [buffer[start:stop].reshape(shape) for start, stop, shape in spans]
+from lamina.train.step.graphs import Layout
+from lamina.train.step.learner import Learner
 
 
-class Halves:
+class SplitStep:
     """`gradients` changes nothing, and `apply` is all or nothing."""
 
     def __init__(self, learner: Learner) -> None:
