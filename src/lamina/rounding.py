@@ -4,7 +4,7 @@ from typing import Any
 
 
 def divide_up(total: Any, unit: Any) -> Any:
-    """It also takes the values of a kernel."""
+    """Ceiling division, of Python integers or of a kernel's run-time values."""
     return (total + (unit - 1)) // unit
 
 

@@ -25,7 +25,12 @@ class Target(NamedTuple):
     adders: bool = False
     """Whether vector additions have units of their own, and registers enough to feed them."""
     by_element: bool = False
-    """Whether a multiply-add takes its scalar from a lane, so that each row holds a register."""
+    """Whether a multiply-add takes its scalar from a lane, which costs a register per row."""
+
+    @property
+    def resident(self) -> int:
+        """The bytes that a kernel can keep in L2 while its other operands stream through."""
+        return self.level2 * 5 // 8
 
     def narrowed(self, channels: int) -> "Target":
         """With half-width vectors if those hold all `channels`: they cost less, and waste less."""

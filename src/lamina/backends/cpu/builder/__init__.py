@@ -1,1 +1,1 @@
-"""What lowering records a plan in: buffers, kernel calls and their arena."""
+"""The parts of a plan under construction: buffers, kernel calls, and the arena's layout."""

@@ -15,7 +15,7 @@ from lamina.ir.primitives.movement import Region, permuted
 from lamina.ir.tensor import Shape
 
 ABSOLUTE, ARENA, FIRST_ARRAY = 0, 1, 2
-"""Slots of a call's frame: zero, the arena's address, each input's and output's, and loops'."""
+"""The frame is a table of base addresses: zero, the arena, inputs and outputs, then loop state."""
 
 
 @dataclass(eq=False)
@@ -26,11 +26,11 @@ class Buffer:
     slot: int = ARENA
     offset: int = 0
     memory: np.ndarray | None = None
-    """What an absolute address points into, kept alive here."""
+    """The array that an absolute address points into, which must be kept alive."""
     overread: bool = False
     """Whether a kernel reads whole vectors past the end, which only our own memory allows."""
     may_replace: tuple[Buffer, ...] = ()
-    """Those that the kernel which fills this one reads only where it is about to write."""
+    """Inputs of the kernel that fills this buffer, which it can safely overwrite in place."""
 
 
 class Address(NamedTuple):
@@ -54,13 +54,13 @@ def runtime(value: int) -> Any:
 
 
 class Live(NamedTuple):
-    """Of the `rows` that a loop's arrays have room for, only the first `frame[slot]` are real."""
+    """A loop's arrays have room for `rows` rows, of which a step uses the first `frame[slot]`."""
 
     slot: int
     rows: int
 
     def limit(self, extent: int) -> Any:
-        """The kernel argument whose product is the real part of an axis that spans the rows."""
+        """Two kernel arguments, whose product is how much of an axis of `extent` is in use."""
         return Runtime(0, self.slot), runtime(extent // self.rows)
 
 
@@ -73,7 +73,7 @@ def row_major(shape: Shape) -> Shape:
 
 
 class Strided(NamedTuple):
-    """An array in a buffer, with strides in elements. Without one, each element is its offset."""
+    """An array with strides in elements. With no buffer it is an iota: elements are offsets."""
 
     buffer: Buffer | None
     dtype: DType
@@ -81,7 +81,7 @@ class Strided(NamedTuple):
     strides: Shape
     offset: int = 0
     live: Live | None = None
-    """Kernels need not write the other rows, and loops and products never do."""
+    """The rows in use. Kernels may skip the others; elementwise loops and products always do."""
 
     @staticmethod
     def over(buffer: Buffer | None, shape: Shape, dtype: DType) -> Strided:

@@ -35,7 +35,9 @@ SCRATCH_BYTES = 4 << 20
 ITEM_CYCLES = 8_000
 """Work is cut into items of about this cost or more: claiming one is then negligible."""
 MOST_ITEMS = 256
+MOST_PARTS = 64  # the limit where each item has a set-up, or a partial result, of its own
 MOST_TEMPLATES = 2048
+CONTROL_CYCLES = 20  # the cost of a kernel that only moves pointers, which reports leave out
 
 T = TypeVar("T", bound=type)
 
@@ -57,12 +59,12 @@ def item_count(cycles: float, most: int = MOST_ITEMS) -> int:
     return 1 << int(math.log2(min(max(cycles / ITEM_CYCLES, 1), max(most, 1))))
 
 
-class Blank(str):
-    """What stands for an operand in a kernel's key."""
+class Placeholder(str):
+    """Stands for a run-time operand in a kernel's key."""
 
 
-_NUMBER = Blank("?")
-_pointer_to = functools.cache(lambda dtype: Blank(f"*{dtype.char}"))
+_NUMBER = Placeholder("?")
+_pointer_to = functools.cache(lambda dtype: Placeholder(f"*{dtype.char}"))
 
 
 _STATIC_TYPES: set[type] = set()
@@ -74,7 +76,7 @@ def static(kind: T) -> T:
     return kind
 
 
-def _blanked(value: Any, operands: list[Address | Runtime]) -> Any:
+def _without_operands(value: Any, operands: list[Address | Runtime]) -> Any:
     """The tuple `value` without its operands, which go to `operands`."""
     entries = []
     for entry in value:
@@ -82,7 +84,7 @@ def _blanked(value: Any, operands: list[Address | Runtime]) -> Any:
             operands.append(entry)
             entry = _NUMBER if kind is Runtime else _pointer_to(entry.dtype)
         elif isinstance(entry, tuple) and kind not in _STATIC_TYPES:
-            entry = _blanked(entry, operands)
+            entry = _without_operands(entry, operands)
         entries.append(entry)
     return tuple.__new__(type(value), entries)
 
@@ -105,7 +107,7 @@ class Kernel:
         def filled(value: Any) -> Any:
             if isinstance(value, tuple):
                 return tuple.__new__(type(value), [*map(filled, value)])
-            if not isinstance(value, Blank):
+            if not isinstance(value, Placeholder):
                 return value
             position = next(positions)
             slot, offset = words[position], words[position + 1]
@@ -117,7 +119,7 @@ class Kernel:
         statement("ret void")
 
     def __repr__(self) -> str:
-        """It names the kernel's file in the cache."""
+        """The text that the disk cache hashes to name the kernel's file."""
         return repr((self.function.__module__, self.function.__name__, self.target, self.arguments))
 
     def address(self) -> int:
@@ -135,7 +137,7 @@ class Call:
         self, function: Callable[..., None], items: int, arguments: dict[str, Any], target: Target
     ) -> None:
         self.items, self.operands = items, list[Address | Runtime]()
-        key = _blanked(tuple(arguments.items()), self.operands)
+        key = _without_operands(tuple(arguments.items()), self.operands)
         self.kernel = _shared_kernel(function, target, key)
 
     @property
@@ -144,7 +146,7 @@ class Call:
 
 
 class Fork(Call):
-    """A call whose items walk the instructions of `tasks`. Its kernel gets their `tables`."""
+    """A call whose items each run a list of instructions. Its kernel gets those as `tables`."""
 
     def __init__(
         self,
@@ -165,9 +167,9 @@ class Fork(Call):
         return [*super().buffers, *inner]
 
     def entry(self, title: str, repeats: int) -> Entry:
-        """The instruction for it, if each task runs that many times."""
+        """The plan entry for this call, where each task runs `repeats` times."""
         inner = [entry for task in self.tasks for entry in task]
-        names = dict.fromkeys(entry.description for entry in inner if entry.cycles > 20)
+        names = dict.fromkeys(entry.description for entry in inner if entry.cycles > CONTROL_CYCLES)
         return Entry(
             self,
             f"{title}: {'; '.join(names)}",
@@ -193,7 +195,7 @@ class Pause(NamedTuple):
 
 
 class Branch(NamedTuple):
-    """Go `distance` instructions on if the truth of `frame[slot]` is `taken`."""
+    """Jump by `distance` instructions if `bool(frame[slot]) == taken`."""
 
     slot: int
     taken: bool
@@ -221,12 +223,12 @@ class Builder:
     def __init__(self, target: Target, fixed_extents: Iterable[int], slots: int) -> None:
         self.target, self.slots = target, slots
         self.templates: dict[Hashable, Any] = {}
-        """Launches that may be repeated on other arrays. Plans can share them."""
+        """What `memoized` has recorded. The plans of one model share it."""
         self.entries: list[Entry] = []
         self.origins: tuple[Origin, ...] = ()
         self.cores = core_count()
         self.enough_items = self.cores * divide_up(self.cores, 2)
-        """The more cores, the likelier that one is slow, and that others must take its items."""
+        """Grows faster than the cores: with many, one is often slow, and others steal its items."""
         self.loop_step: Runtime | None = None
         """Within a loop, the number of the step."""
         self.fixed_extents = frozenset([0, 1, *fixed_extents])
@@ -243,7 +245,7 @@ class Builder:
         return narrow
 
     def sized(self, extent: int) -> Any:
-        """An extent or stride as a kernel argument, compiled in if it is one of a parameter's.
+        """An extent or stride as a kernel argument, compiled in if some parameter has it too.
 
         Others may change with the input, and must not cost a compilation each time.
         """

@@ -1,1 +1,1 @@
-"""The kernel language, and its way through LLVM and the disk cache to machine code."""
+"""The kernel language, its compilation by LLVM, and the disk cache of machine code."""

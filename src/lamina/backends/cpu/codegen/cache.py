@@ -20,20 +20,20 @@ from lamina import atomic
 from lamina.backends.cpu import target
 
 CAPACITY = 256 << 20
-"""Bytes. Beyond this the entries go that were used longest ago."""
+"""Bytes. Beyond this, the least recently used entries are deleted."""
 BLOCK = 4096
 """What even a small file takes up."""
 
 _OURS = re.compile(r"k[0-9a-f]{40}(\.[0-9a-f]{16})?")
 """Entries and their temporary files. Nothing else is ever deleted."""
 _UNAVAILABLE = OSError, RuntimeError
-"""The second is for a user without a home. Without the cache, only the first call is slower."""
+"""RuntimeError means no home folder. Without the cache, only the first call is slower."""
 _allowance: Counter[Path] = Counter()
 """How much this process may write before it looks at a folder's size again."""
 
 
 def _source_digest(package: Path) -> bytes | None:
-    """Of all that kernels are written from. None where the package comes without its source."""
+    """A hash of the source that generates kernels, or None if the package comes without it."""
     folders = package / "backends" / "cpu", package / "ir" / "primitives"
     digest = hashlib.sha256()
     try:
@@ -106,7 +106,7 @@ def _opener(path: str, flags: int) -> int:
 def load(name: str) -> bytes | None:
     """The object code stored under `name`, unless it is absent, damaged or not the user's own."""
     with contextlib.suppress(*_UNAVAILABLE), open(_folder() / name, "rb", opener=_opener) as file:
-        # Of the open file: whoever can write above the folder could swap that at any moment.
+        # Check the open file, since whoever can write a parent folder could swap the path.
         status = os.fstat(file.fileno())
         if _is_private(status) and stat.S_ISREG(status.st_mode) and status.st_size < CAPACITY:
             checksum, code = file.read(32), file.read()

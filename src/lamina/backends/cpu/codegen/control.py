@@ -108,8 +108,8 @@ def forever() -> Iterator[Callable[[Value], None]]:
 def loop(start: Index, stop: Index, step: Index = 1) -> Iterator[Index]:
     """`range`, when the kernel runs: the body of the `for` is emitted once."""
     known = isinstance(start, int) and isinstance(stop, int) and isinstance(step, int)
-    if known and len(turns := range(start, stop, step)) < 2:  # type: ignore[arg-type]
-        yield from turns
+    if known and len(indices := range(start, stop, step)) < 2:  # type: ignore[arg-type]
+        yield from indices
         return
     counter = Variable(as_value(start))
     with when(known or start < stop), forever() as leave_if:
@@ -148,7 +148,7 @@ def unrolled(extent: Index, factor: int) -> Iterator[tuple[Index, int]]:
 def vectors(extent: Index, start: Index = 0, tail: Index | None = None) -> Iterator[Any]:
     """`(position, count)` for each vector from `start`, a multiple of the lanes, up to `extent`.
 
-    `tail` is `extent % lanes` where that is not 0, if more is known of it than of `extent`.
+    Pass `extent % lanes` as `tail` if it is known at compile time although `extent` is not.
     """
     lanes = vector_lanes()
     whole = extent if is_static(tail, 0) else whole_part(extent, lanes)
@@ -166,7 +166,7 @@ def tail_of(extent: Index) -> int | None:
 
 
 def bundles(extent: Index, width: int, tail: Index | None = None) -> Iterator[list[Any]]:
-    """`vectors`, in lists of up to `width`, whose work can overlap."""
+    """`vectors`, in lists of up to `width`, so that independent work hides latency."""
     lanes = vector_lanes()
     whole = whole_part(extent, width * lanes) if width > 1 else 0
     for position in loop(0, whole, width * lanes):

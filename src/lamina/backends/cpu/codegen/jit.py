@@ -83,7 +83,7 @@ def _engine() -> Any:
 
 @contextmanager
 def _optimized(text: str, machine: Machine) -> Iterator[Any]:
-    """Kernels arrive vectorised and unrolled, so they need only their variables in registers."""
+    """Kernels arrive vectorised and unrolled, so SROA and CFG simplification are enough."""
     generator = _code_generator(machine)
     # Closed here, because a Ctrl-C that came while a finaliser closed them would be lost.
     with llvm.parse_assembly(text) as module:
@@ -108,7 +108,7 @@ def assembly(text: str, machine: Machine | None = None) -> str:
 
 
 def address_of(key: Hashable, write: Callable[[str], str]) -> int:
-    """The function with `key`. Only if it is new does `write(name)` have to give its module."""
+    """The function with `key`. On a cache miss, `write(name)` gives its LLVM module."""
     if address := _addresses.get(key):
         return address
     with lock:

@@ -74,7 +74,7 @@ def type_of(dtype: DType, lanes: int = 0) -> str:
 
 def _operator(floats: str, signed: str, unsigned: str = "", reflected: bool = False) -> Any:
     def method(self: Value, other: Any) -> Value:
-        a, b = alike(other, self) if reflected else alike(self, other)
+        a, b = promoted(other, self) if reflected else promoted(self, other)
         code = {"f": floats, "i": signed}.get(a.dtype.kind, unsigned or signed)
         if code in ("add", "sub", "mul") and not a.lanes and a.dtype == INT:
             code += " nsw"  # scalars are addresses and counts, which never wrap
@@ -194,11 +194,11 @@ class Value:
         return Value(text, self.dtype, len(picks))
 
     def any(self) -> Value:
-        """Whether some lane of this vector of truths is true."""
+        """Whether some lane of this boolean vector is true."""
         return Value(call(f"llvm.vector.reduce.or.{self.suffix}", "i1", self), BOOL)
 
     def bits(self) -> Value:
-        """This vector of truths as a word, with its first lane in the lowest bit."""
+        """This boolean vector as a word, with its first lane in the lowest bit."""
         packed = instruction(f"bitcast {self} to i{self.lanes}")
         return Value(instruction(f"zext i{self.lanes} {packed} to i64"), INT)
 
@@ -233,7 +233,7 @@ def as_value(index: Index) -> Value:
 
 
 def opaque(index: Index) -> Value:
-    """`index`, hidden from LLVM's reasoning."""
+    """`index`, behind a barrier that LLVM does not optimise across."""
     return Value(instruction(f'call i64 asm "", "=r,0"({as_value(index)}) memory(none)'), INT)
 
 
@@ -244,7 +244,7 @@ def splat(scalar: Value, lanes: int) -> Value:
     return Value(single, scalar.dtype, 1).shuffled([0] * lanes)
 
 
-def zipped(vectors: list[Value]) -> Value:
+def interleave(vectors: list[Value]) -> Value:
     """One long vector: the first lane of each of `vectors`, then the second of each, and so on."""
     count, lanes = len(vectors), vectors[0].lanes
     vectors = vectors + vectors[:1] * (-count % 2 ** math.ceil(math.log2(count)))
@@ -261,8 +261,8 @@ def lane_numbers(dtype: DTypeLike = INT) -> Value:
     return Value(f"<{', '.join(f'{element} {n}' for n in range(lanes))}>", np.dtype(dtype), lanes)
 
 
-def alike(*operands: Any) -> list[Value]:
-    """The operands with numbers made literals, and scalars spread to the lanes of any vector."""
+def promoted(*operands: Any) -> list[Value]:
+    """The operands with numbers made literals, and scalars broadcast to the lanes of any vector."""
     values = [operand for operand in operands if isinstance(operand, Value)]
     dtype = values[0].dtype if values else INT
     lanes = max([value.lanes for value in values], default=0)
@@ -270,7 +270,7 @@ def alike(*operands: Any) -> list[Value]:
 
 
 def intrinsic(name: str, *operands: Any) -> Value:
-    values = alike(*operands)
+    values = promoted(*operands)
     return values[0]._like(call(f"llvm.{name}.{values[0].suffix}", values[0].type, *values))
 
 
@@ -284,7 +284,7 @@ def select(condition: Value | bool, chosen: Any, otherwise: Any) -> Any:
         return chosen if condition else otherwise
     if isinstance(chosen, Pointer):
         return Pointer(instruction(f"select {condition}, {chosen}, {otherwise}"), chosen.dtype)
-    a, b = alike(chosen, otherwise)
+    a, b = promoted(chosen, otherwise)
     return a._like(instruction(f"select {condition}, {a}, {b}"))
 
 
@@ -379,7 +379,7 @@ class Pointer:
         return f"llvm.masked.{sparse}.{data.suffix}.v{data.lanes}p0", addresses
 
     def prefetch(self, level: int = 2, write: bool = False) -> None:
-        """Ask for this cache line in the first or second cache. Any address is allowed."""
+        """Prefetch this cache line into L1 or L2. Any address is allowed."""
         options = [literal(n, np.int32) for n in (write, 4 - level, 1)]
         call("llvm.prefetch.p0", "void", self, *options)
 

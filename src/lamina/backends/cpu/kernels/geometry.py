@@ -12,13 +12,15 @@ from lamina.backends.cpu.codegen.control import loop, when
 from lamina.backends.cpu.codegen.language import Index, Pointer, Value, as_value, least, select
 from lamina.backends.cpu.kernels.elementwise import loops
 from lamina.ir.dtypes import FLOAT
+from lamina.ir.primitives.movement import pad
 from lamina.ir.primitives.windows import Window, Windows, slid_shape
-from lamina.ir.tensor import Shape
+from lamina.ir.tensor import Shape, Tensor
 from lamina.memory import allocate
 
+MOST_UNROLLED = 128  # instructions for a block; more would only lengthen compilation
 POINT = (Window(1), Window(1))
-Place = tuple[Index, Index, Index]
-"""A block's image, and the row and column of its first output."""
+Coords = tuple[Index, Index, Index]
+"""The image, row and column of an output, or of the first output of a block."""
 
 
 class Images(NamedTuple):
@@ -44,7 +46,7 @@ def images(builder: Builder, array: Strided, channels: int | None = None) -> Ima
 
 
 def product_shape(windows: Windows, shape: Shape, columns: int) -> Shape:
-    """That of a convolution of images or, with windows of one cell, of a product of any rows."""
+    """The result's shape. With 1×1 windows the input may have any rank, as in a matmul."""
     return (*shape[:-1], columns) if windows == POINT else slid_shape(windows, shape, columns)
 
 
@@ -57,7 +59,7 @@ def as_images(builder: Builder, x: Strided, windows: Windows) -> Strided:
 
 @functools.lru_cache(64)
 def padding(channels: int, fill: float = 0) -> Any:
-    """The kernel argument for the pixel that stands for all those outside an image."""
+    """A kernel argument: one pixel of `fill`, which is read in place of any outside an image."""
     pixel = allocate((channels,), FLOAT)
     pixel[:] = fill
     return Strided.of(pixel).address
@@ -66,8 +68,8 @@ def padding(channels: int, fill: float = 0) -> Any:
 def within_block(
     block: tuple[int, int], extents: tuple[Index, Index], cost: int
 ) -> Iterator[tuple[Index, Index]]:
-    """The `(y, x)` of a block that exist. Work of little `cost` is written out for a whole one."""
-    is_cheap = cost * math.prod(block) <= 128
+    """The `(y, x)` of a block that exist. A full block is unrolled if `cost` is small."""
+    is_cheap = cost * math.prod(block) <= MOST_UNROLLED
     is_whole = as_value(extents[0] * extents[1]).equals(math.prod(block))
     if is_cheap:
         with when(is_whole):
@@ -139,10 +141,10 @@ class Sweep(NamedTuple):
 
 
 def window_pixels(
-    source: Images, sweeps: Sequence[Sweep], place: Place, outside: Pointer
+    source: Images, sweeps: Sequence[Sweep], coords: Coords, outside: Pointer
 ) -> Iterator[tuple[Index, Pointer]]:
-    """Each tap of the output at `place`, and the pixel under it or else `outside`."""
-    (rows, columns), (image, top, left) = sweeps, place
+    """Each tap of the output at `coords`, and the pixel under it or else `outside`."""
+    (rows, columns), (image, top, left) = sweeps, coords
     for i in loop(0, rows.size):
         _, y, down = rows.reach(top, i, source.height)
         for j in loop(0, columns.size):
@@ -153,3 +155,11 @@ def window_pixels(
 def sweep(window: Window, outputs: int, transposed: bool) -> Sweep:
     before = runtime(window.before)
     return Sweep(window.size, window.stride, window.dilation, before, runtime(outputs), transposed)
+
+
+def padded(x: Tensor, windows: Windows) -> tuple[Tensor, Windows]:
+    return pad(x, ((0, 0), *[(w.before, w.after) for w in windows], (0, 0))), unpadded(windows)
+
+
+def unpadded(windows: Windows) -> Windows:
+    return windows[0]._replace(before=0, after=0), windows[1]._replace(before=0, after=0)

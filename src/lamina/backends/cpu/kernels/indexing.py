@@ -4,15 +4,15 @@ import math
 from collections.abc import Callable
 
 from lamina.backends.cpu.builder.buffers import Strided, runtime
-from lamina.backends.cpu.builder.calls import Builder, item_count
+from lamina.backends.cpu.builder.calls import MOST_ITEMS, MOST_PARTS, Builder, item_count
 from lamina.backends.cpu.codegen.control import loop, vectors, when
 from lamina.backends.cpu.codegen.language import Index, Pointer, Value, least, zeros
 from lamina.backends.cpu.kernels.elementwise import loops
 from lamina.ir.dtypes import INT
 from lamina.rounding import divide_up
 
-AHEAD = 8
-"""How many rows ahead a table is asked for: the processor cannot guess them."""
+PREFETCH_DISTANCE = 8  # in rows; the hardware prefetcher cannot predict a gather
+ROW_CYCLES, VECTOR_CYCLES = 10, 8  # to find a row, and to move a vector that is seldom cached
 
 
 def _copy_row(source: Pointer, sink: Pointer, width: Index) -> None:
@@ -32,7 +32,7 @@ def gather_rows(
 ) -> None:
     for index in loop(item * per_item, least((item + 1) * per_item, count)):
         position, row = positions[index], rows + index * width
-        (table + positions[least(index + AHEAD, count - 1)] * width).prefetch()
+        (table + positions[least(index + PREFETCH_DISTANCE, count - 1)] * width).prefetch()
         with when(position.within(size)):
             _copy_row(table + position * width, row, width)
         with when(~position.within(size)):
@@ -50,7 +50,7 @@ def scatter_rows(
     per_item: Index,
     rows: Pointer,
 ) -> None:
-    """Each item owns a band of the table, so every row is summed in one fixed order."""
+    """Each item owns a range of the table, so every row is summed in one fixed order."""
     first = item * per_item
     band = least(per_item, size - first)
     for offset, lanes in vectors(band * width):
@@ -80,17 +80,17 @@ def replace_rows(
 
 
 def first_equal(
-    item: Value, positions: Pointer, count: Index, size: Index, marks: Pointer, firsts: Pointer
+    item: Value, positions: Pointer, count: Index, size: Index, first_at: Pointer, firsts: Pointer
 ) -> None:
-    """Only marks that were just written are read, so those of a huge table need no clearing."""
+    """Only entries of `first_at` that were just written are read, so it needs no clearing."""
     for back in loop(0, count):
         position = positions[count - 1 - back]
         with when(position.within(size)):
-            marks[position] = count - 1 - back
+            first_at[position] = count - 1 - back
     for index in loop(0, count):
         firsts[index] = -1
         with when(positions[index].within(size)):
-            firsts[index] = marks[positions[index]]
+            firsts[index] = first_at[positions[index]]
 
 
 def find_firsts(builder: Builder, size: int, positions: Strided, firsts: Strided) -> None:
@@ -98,11 +98,11 @@ def find_firsts(builder: Builder, size: int, positions: Strided, firsts: Strided
         first_equal,
         "find repeated rows",
         1,
-        20 * positions.size,
+        2 * ROW_CYCLES * positions.size,
         positions=loops.contiguous(builder, positions).address,
         count=runtime(positions.size),
         size=runtime(size),
-        marks=Strided.empty((size,), INT).address,
+        first_at=Strided.empty((size,), INT).address,
         firsts=firsts.address,
     )
 
@@ -113,8 +113,12 @@ def launch(
     """Move `rows` from or to `table`, by one of the three kernels for that."""
     size, width, adds = table.shape[0], math.prod(table.shape[1:]), kernel is scatter_rows
     split = size if adds else positions.size
-    cycles = (positions.size + size * adds) * (10 + 8 * width / builder.target.lanes)
-    per_item = divide_up(split, item_count(cycles, min(64, 2 * width) if adds else 256))
+    cycles = (positions.size + size * adds) * (
+        ROW_CYCLES + VECTOR_CYCLES * width / builder.target.lanes
+    )
+    # Every item of a scatter reads all positions, so narrow rows get few items.
+    most = min(MOST_PARTS, 2 * width) if adds else MOST_ITEMS
+    per_item = divide_up(split, item_count(cycles, most))
     builder.launch(
         kernel,
         kernel.__name__.replace("_", " "),

@@ -7,12 +7,18 @@ from typing import Any, NamedTuple
 from lamina.backends.cpu.builder.buffers import Strided, runtime
 from lamina.backends.cpu.builder.calls import Builder
 from lamina.backends.cpu.kernels.elementwise import loops
-from lamina.backends.cpu.kernels.elementwise.formula import LOAD, Access, Formula, Patch, identity
+from lamina.backends.cpu.kernels.elementwise.formula import (
+    LOAD,
+    Access,
+    BoundFormula,
+    Formula,
+    identity,
+)
 from lamina.ir.graph import Operator
 
 
 class Epilogue(NamedTuple):
-    """What becomes of a producer's result. All arrays are viewed as its [rows, channels]."""
+    """Elementwise work fused after a producer. All arrays are viewed as its [rows, channels]."""
 
     formula: Formula
     sources: Sequence[Strided]
@@ -22,8 +28,8 @@ class Epilogue(NamedTuple):
         return " + ".join(filter(None, [description, str(self.formula)]))
 
     @contextmanager
-    def bound(self, builder: Builder, parts: int) -> Iterator[Patch]:
-        """The argument for a kernel whose items fold their rows into one of `parts` partials."""
+    def bound(self, builder: Builder, parts: int) -> Iterator[BoundFormula]:
+        """Gives the kernel's argument. Reductions get `parts` partials, combined afterwards."""
 
         def access(array: Strided) -> Access:
             row, column = array.strides
@@ -36,7 +42,9 @@ class Epilogue(NamedTuple):
             Strided.empty((parts, sink.shape[1]), sink.dtype) if result.fold else sink
             for result, sink in zip(self.formula.results, self.sinks, strict=True)
         ]
-        yield Patch(self.formula, tuple(map(access, self.sources)), tuple(map(access, targets)))
+        yield BoundFormula(
+            self.formula, tuple(map(access, self.sources)), tuple(map(access, targets))
+        )
         for (_, fold), partial, sink in zip(self.formula.results, targets, self.sinks, strict=True):
             if fold:
                 axes = (0,) if sink.strides[1] else (0, 1)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lamina.backends.cpu.builder.buffers import Address, Strided, runtime
-from lamina.backends.cpu.builder.calls import Builder, frame
+from lamina.backends.cpu.builder.calls import CONTROL_CYCLES, Builder, frame
 from lamina.backends.cpu.codegen.control import Variable, forever, loop, when
 from lamina.backends.cpu.codegen.language import Index, Pointer, Value, greatest, least, select
 from lamina.backends.cpu.kernels.elementwise import loops
@@ -15,6 +15,7 @@ from lamina.ir.recurrence.loops import Schedule
 from lamina.rounding import round_up
 
 BYTE = np.dtype(np.uint8)
+CURSOR_UNIT = 6  # cursors are padded to a multiple of this, so that most loops share one kernel
 
 
 def sort_rows(
@@ -83,7 +84,7 @@ class Cursor(NamedTuple):
 
 
 class Stretch(NamedTuple):
-    """The steps that a loop takes in one go: the `phase`th run of `length`, `stride` at a time."""
+    """The steps from `phase * length` up to the next multiple, taken `stride` at a time."""
 
     phase: Index
     length: Index
@@ -91,7 +92,7 @@ class Stretch(NamedTuple):
 
 
 class Band(NamedTuple):
-    """The rows of each step that a loop takes: the `number`th run of `height`."""
+    """The rows from `number * height` up to the next multiple, in each step."""
 
     number: Index
     height: Index
@@ -108,7 +109,7 @@ def advance(
     slots: tuple[Index, Index],
     cursors: tuple[Cursor, ...],
 ) -> None:
-    """Move to the next step that has rows. `slots` get its number and rows, which end at 0."""
+    """Move to the next step that has rows. `slots` get its number and its rows, 0 at the end."""
     begin = stretch.phase * stretch.length
     end = least(begin + stretch.length, steps)
     step = Variable(select(restart > 0, greatest(begin, 0), frame()[slots[0]] + stretch.stride))
@@ -138,14 +139,13 @@ def step(
 ) -> None:
     """Launch `advance`, by default over all steps and rows."""
     steps = offsets.size - 1
-    # Idle cursors make up a round number, so that most loops share one kernel.
     idle = Cursor(runtime(builder.slot()), offsets.address, runtime(0))
-    padded = [*cursors, *[idle] * (round_up(len(cursors) or 1, 6) - len(cursors))]
+    padded = [*cursors, *[idle] * (round_up(len(cursors) or 1, CURSOR_UNIT) - len(cursors))]
     builder.launch(
         advance,
         "first step" if restart else "next step",
         1,
-        20,
+        CONTROL_CYCLES,
         restart=runtime(restart),
         reverse=runtime(reverse),
         offsets=offsets.address,

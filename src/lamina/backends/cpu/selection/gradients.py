@@ -1,17 +1,23 @@
-"""The method for the gradient of a convolution towards its weights."""
+"""Choosing the kernel for a convolution's weight gradient."""
 
 from typing import Any
 
-from lamina.backends.cpu.builder.calls import item_count
-from lamina.backends.cpu.kernels.conv.channelwise import DepthwiseWeightGradient
+from lamina.backends.cpu.builder.calls import MOST_PARTS, item_count
+from lamina.backends.cpu.kernels.conv.channelwise import (
+    DepthwiseWeightGradient,
+    groups_fit_vector,
+    repeated,
+)
 from lamina.backends.cpu.kernels.conv.convolution import DirectWeightGradient
 from lamina.backends.cpu.kernels.conv.winograd import choice as winograd
-from lamina.backends.cpu.kernels.conv.winograd.lattice import Lattice
-from lamina.backends.cpu.selection.shapes import mixes_lanes, padded, repeated
+from lamina.backends.cpu.kernels.conv.winograd.polyphase import SpaceToBatch
+from lamina.backends.cpu.kernels.geometry import padded
 from lamina.backends.cpu.target import Target
 from lamina.ir.primitives.windows import Window, Windows
 from lamina.ir.tensor import Tensor
 from lamina.rounding import divide_up
+
+READ_PER_WRITTEN = 8  # each part reads at least this many times the size of its partial gradient
 
 
 def weight_gradient(
@@ -21,16 +27,16 @@ def weight_gradient(
     if depth == 1 and groups > 1:
         x = repeated(x, outputs // groups)
         return DepthwiseWeightGradient(windows, 1)(x, cotangent).sum(0)
-    if mixes_lanes(target, depth, outputs, groups):
+    if groups_fit_vector(target, depth, outputs, groups):
         return DepthwiseWeightGradient(windows, depth)(x, cotangent).sum(0)
     if groups > 1:
         return direct_gradient(target, x, cotangent, windows, groups)
     # Grids of unequal size would be padded, and zero times a NaN would reach other taps.
     sides = zip(windows, cotangent.shape[1:3], strict=True)
-    if Lattice.suits(windows) and all(extent % w.dilation == 0 for w, extent in sides):
-        lattice = Lattice(x.shape, windows)
-        pair = lattice.split(x), lattice.split_outputs(cotangent)
-        if (found := winograd.weight_gradient(target, *pair, lattice.dense)) is not None:
+    if SpaceToBatch.suits(windows) and all(extent % w.dilation == 0 for w, extent in sides):
+        dilation = SpaceToBatch(x.shape, windows)
+        pair = dilation.split(x), dilation.split_outputs(cotangent)
+        if (found := winograd.weight_gradient(target, *pair, dilation.dense)) is not None:
             return found
     if (run := _run_of_pixels(target, windows[1], *cotangent.shape[2:])) > 1:
         return _by_runs(target, x, cotangent, windows, run)
@@ -38,7 +44,7 @@ def weight_gradient(
 
 
 def _run_of_pixels(target: Target, window: Window, width: int, outputs: int) -> int:
-    """How many neighbours' cotangents to take as one vector. Each more widens the window."""
+    """How many adjacent pixels' cotangents to put in one vector, if few channels leave it empty."""
     runs = [run for run in range(1, target.lanes // outputs + 1) if width % run == 0]
     if window.dilation > 1 or window.size <= window.stride:
         return 1
@@ -46,7 +52,7 @@ def _run_of_pixels(target: Target, window: Window, width: int, outputs: int) -> 
 
 
 def _by_runs(target: Target, x: Tensor, cotangent: Tensor, windows: Windows, run: int) -> Tensor:
-    """Each pixel of a run has its taps a stride further on in the window that they share."""
+    """Take `run` pixels as one, under a wider window. Each has its taps one stride further on."""
     (rows, columns), (count, height, width, outputs) = windows, cotangent.shape
     shared = columns._replace(
         size=columns.size + (run - 1) * columns.stride, stride=run * columns.stride
@@ -68,9 +74,10 @@ def direct_gradient(
     depth, outputs = x.shape[3] // groups, cotangent.shape[3]
     pixels, weights = cotangent.size // outputs, windows[0].size * windows[1].size * depth
     # Parts let threads share the pixels, but each is another gradient to write and add.
-    affordable = pixels * (depth + outputs // groups) // (8 * weights * outputs // groups)
+    read = pixels * (depth + outputs // groups)
+    affordable = read // (READ_PER_WRITTEN * weights * outputs // groups)
     cycles = pixels * weights * divide_up(outputs, target.lanes) / 2
-    parts = item_count(cycles, min(64, affordable))
+    parts = item_count(cycles, min(MOST_PARTS, affordable))
     if count and 4 * weights * outputs <= target.level2 // 2:
-        parts = max(parts, 2)  # or the first long sequence would need a kernel to add them
+        parts = max(parts, 2)  # so that a longer sequence needs no new kernel to add parts
     return DirectWeightGradient(windows, groups, parts)(x, cotangent, *count).sum(0)

@@ -1,101 +1,140 @@
-"""The method for a matrix product, and for a convolution that is computed as one."""
+"""Choosing the kernel for a matrix product, and for a convolution that is computed as one."""
 
 import math
 from typing import Any, NamedTuple
 
+from lamina.backends.cpu.kernels.conv.channelwise import MAXIMUM, ReduceWindow
 from lamina.backends.cpu.kernels.gemm import pairs
 from lamina.backends.cpu.kernels.gemm.matmul import Product
 from lamina.backends.cpu.kernels.gemm.sparse import convolution as sparse
 from lamina.backends.cpu.kernels.gemm.sparse import row as sparse_row
-from lamina.backends.cpu.kernels.gemm.tile import Form, Pack, panel_vectors, runs_down
+from lamina.backends.cpu.kernels.gemm.tile import Pack, PanelFormat, is_column_major, panel_vectors
 from lamina.backends.cpu.kernels.geometry import POINT
-from lamina.backends.cpu.selection.density import density
 from lamina.backends.cpu.selection.gradients import weight_gradient
 from lamina.backends.cpu.target import Target
+from lamina.ir.primitives.elementwise import Elementwise
 from lamina.ir.primitives.matmul import flipped
+from lamina.ir.primitives.movement import Concatenate, Pad, View
 from lamina.ir.primitives.windows import Windows
 from lamina.ir.tensor import Tensor
 from lamina.rounding import divide_up
 
-PLAIN_CYCLES = 0.57
-"""What a vector's multiply-add takes in a plain product, with its share of all else."""
+PLAIN_CYCLES = 0.57  # for a vector multiply-add of a plain product: 0.5, and the overheads
+PACKING_CYCLES = 12  # to pack a vector of weights and find its NaN flags
+LONG_DEPTH = 256  # a longer sum over samples goes to the weight gradient kernel, which splits it
+SMALL_MATRIX = 4096  # up to this many elements, transposing costs too little to be worth avoiding
+PACKING_ROWS = 128  # this many rows repay packing weights that miss L1
+
+# Guesses at the share of values that a ReLU lets through, by what made its input.
+AFTER_POOLING = 0.9  # the largest of several values is seldom negative
+AFTER_RESIDUAL = 0.65  # one of the two terms usually comes from a ReLU itself
+CENTRED = 0.5
 
 
-class Setting(NamedTuple):
+class Context(NamedTuple):
     """What a choice depends on, besides the operands."""
 
     target: Target
     fixed: bool
     """Whether the right operand is prepared ahead."""
     in_loop: bool
-    """There, products keep to one method, so that no new length needs a new kernel."""
+    """In a recurrence all products are plain, so that a new length never needs a new kernel."""
 
 
-def matrix_product(setting: Setting, a: Tensor, b: Tensor) -> Any:
-    """`product`, turned round if that suits how the operands lie."""
+def matrix_product(context: Context, a: Tensor, b: Tensor) -> Any:
+    """`product`, or the transpose of `bᵀ aᵀ` if that suits the operands' layouts."""
     (rows, depth), columns = a.shape[-2:], b.shape[-1]
-    if a.ndim == b.ndim == 2 and not setting.fixed:
-        if runs_down(a) and depth > 256:  # a long sum over samples
+    if a.ndim == b.ndim == 2 and not context.fixed:
+        if is_column_major(a) and depth > LONG_DEPTH:
             x, cotangent = (matrix.reshape(1, 1, depth, -1) for matrix in (flipped(a), b))
-            return weight_gradient(setting.target, x, cotangent, POINT, 1).reshape(rows, columns)
-        if runs_down(b) and max(2 * rows * (depth + columns), 4096) < depth * columns:
-            # Turning the small operand and the result is cheaper than turning `b`.
-            return flipped(product(setting, flipped(b), flipped(a)))
-    return product(setting, a, b)
+            return weight_gradient(context.target, x, cotangent, POINT, 1).reshape(rows, columns)
+        if is_column_major(b) and max(2 * rows * (depth + columns), SMALL_MATRIX) < depth * columns:
+            # Transposing the small operand and the result is cheaper than transposing `b`.
+            return flipped(product(context, flipped(b), flipped(a)))
+    return product(context, a, b)
 
 
-def product(setting: Setting, a: Tensor, b: Tensor) -> Any:
+def product(context: Context, a: Tensor, b: Tensor) -> Any:
     rows = a.size // a.shape[-1] if b.ndim == 2 else a.shape[-2]
     if b.ndim == 2:
         is_ready = (
-            setting.fixed
-            and not runs_down(b)
-            and sparse_row.is_profitable(setting.target, *b.shape)
+            context.fixed
+            and not is_column_major(b)
+            and sparse_row.is_profitable(context.target, *b.shape)
         )
         if rows == 1 and is_ready and density(a) < 1:
-            return sparse_row.SparseProduct()(a, b, _probes(b))
-        if not runs_down(a) and (y := shortened(setting, a, b, POINT, rows)) is not None:
+            return sparse_row.SparseProduct()(a, b, _nan_flags(b))
+        if (
+            not is_column_major(a)
+            and (y := sparse_or_paired(context, a, b, POINT, rows)) is not None
+        ):
             return y
-    right, form = right_operand(setting, b, rows)
+    right, form = right_operand(context, b, rows)
     return Product(form)(a, right)
 
 
-def right_operand(setting: Setting, matrix: Tensor, rows: int) -> tuple[Tensor, Form]:
-    """That of a plain product with `rows` rows, packed if that pays."""
+def right_operand(context: Context, matrix: Tensor, rows: int) -> tuple[Tensor, PanelFormat]:
+    """The right operand of a plain product with `rows` rows, packed if that is faster."""
     columns = matrix.shape[-1]
-    target = setting.target.narrowed(columns)
+    target = context.target.narrowed(columns)
     vectors = panel_vectors(target, columns, matrix.shape[-2])
     width = vectors * target.lanes
     scattered = columns > width and 4 * matrix.size > target.level1
     packed = (
-        runs_down(matrix)
-        or (scattered and rows >= 128)
-        or (setting.fixed and (columns > width or columns % target.lanes > 0))
+        is_column_major(matrix)
+        or (scattered and rows >= PACKING_ROWS)
+        or (context.fixed and (columns > width or columns % target.lanes > 0))
     )
-    return Pack(width)(matrix) if packed else matrix, Form(columns, vectors, packed)
+    return Pack(width)(matrix) if packed else matrix, PanelFormat(columns, vectors, packed)
 
 
-def shortened(setting: Setting, x: Tensor, matrix: Tensor, windows: Windows, rows: int) -> Any:
-    """A product by one of the methods that multiply less, or None if none of them pays."""
-    (target, fixed, in_loop), (depth, columns) = setting, matrix.shape
+def sparse_or_paired(
+    context: Context, x: Tensor, matrix: Tensor, windows: Windows, rows: int
+) -> Any:
+    """A product by one of the methods that multiply less, or None if neither is faster."""
+    (target, fixed, in_loop), (depth, columns) = context, matrix.shape
     plain = rows * depth * divide_up(columns, target.lanes) * PLAIN_CYCLES
-    if sparse_cycles(setting, x, matrix, rows) < plain:
-        form = Form(columns, sparse.panel_vectors(target, columns), True)
+    if sparse_cycles(context, x, matrix, rows) < plain:
+        form = PanelFormat(columns, sparse.panel_vectors(target, columns), True)
         packed = Pack(form.vectors * target.lanes)(matrix)
-        return sparse.SparseConvolution(windows, form)(x, packed, _probes(matrix))
+        return sparse.SparseConvolution(windows, form)(x, packed, _nan_flags(matrix))
     if in_loop or not pairs.is_profitable(target, rows, depth, columns, fixed):
         return None
     return pairs.PairedConvolution(windows, columns)(x, pairs.balanced_panels(target, matrix))
 
 
-def sparse_cycles(setting: Setting, x: Tensor, weight: Tensor, rows: int) -> float:
-    if setting.in_loop or (share := density(x)) == 1:
+def sparse_cycles(context: Context, x: Tensor, weight: Tensor, rows: int) -> float:
+    if context.in_loop or (share := density(x)) == 1:
         return math.inf
-    target, channels, columns = setting.target, x.shape[-1], weight.shape[-1]
+    target, channels, columns = context.target, x.shape[-1], weight.shape[-1]
     taps = weight.size // (channels * columns)
-    packing = 0 if setting.fixed else 12 * weight.size / target.lanes  # and probing
+    packing = 0 if context.fixed else PACKING_CYCLES * weight.size / target.lanes
     return sparse.cycles(target, rows, taps, channels, columns, share) + packing
 
 
-def _probes(matrix: Tensor) -> Tensor:
+def _nan_flags(matrix: Tensor) -> Tensor:
     return (matrix * 0).sum(1)
+
+
+def density(x: Tensor, reach: int = 8) -> float:
+    """A guess at the share of `x` that is not zero, from the `reach` nodes that made it."""
+    inputs = x.node.inputs
+    match x.node.operator if reach else None:
+        case View() | Pad() | Elementwise("minimum"):
+            return density(inputs[0], reach - 1)
+        case Concatenate():
+            return sum(part.size * density(part, reach // 2) for part in inputs) / x.size
+        case ReduceWindow(kind) if kind == MAXIMUM:
+            return math.sqrt(density(inputs[0], reach - 1))  # neighbours tend to agree
+        case Elementwise("relu" | "maximum"):
+            return _positive_share(inputs[0])
+    return 1
+
+
+def _positive_share(x: Tensor) -> float:
+    match x.node.operator:
+        case ReduceWindow(kind) if kind == MAXIMUM:
+            return AFTER_POOLING
+        case Elementwise("add") if all(term.shape == x.shape for term in x.node.inputs):
+            return AFTER_RESIDUAL
+    return CENTRED

@@ -3,14 +3,14 @@
 from collections.abc import Container
 from dataclasses import replace
 
-from lamina.backends.cpu.kernels.conv.channelwise import CHOSEN, MAXIMUM, SUM, Slide
+from lamina.backends.cpu.kernels.conv.channelwise import MAXIMUM, SUM, UNPOOL, ReduceWindow
 from lamina.backends.cpu.kernels.geometry import POINT
 from lamina.backends.cpu.passes.banding import banded
 from lamina.backends.cpu.passes.layout import Order, Store, choose_layouts, stored_order
 from lamina.backends.cpu.passes.slicing import Slices
 from lamina.backends.cpu.selection.convolutions import convolution, transposed
 from lamina.backends.cpu.selection.gradients import direct_gradient, weight_gradient
-from lamina.backends.cpu.selection.products import Setting, matrix_product
+from lamina.backends.cpu.selection.products import Context, matrix_product
 from lamina.backends.cpu.target import Target
 from lamina.ir.graph import Graph, Node
 from lamina.ir.primitives.convolution import (
@@ -22,12 +22,7 @@ from lamina.ir.primitives.elementwise import Elementwise
 from lamina.ir.primitives.host import HostCall
 from lamina.ir.primitives.indexing import ReplaceRows
 from lamina.ir.primitives.matmul import MatMul
-from lamina.ir.primitives.movement import (
-    Concatenate,
-    Transpose,
-    full,
-    inverse,
-)
+from lamina.ir.primitives.movement import Concatenate, Transpose, full, inverse
 from lamina.ir.primitives.pooling import MaxPool, SumPool, Unpool
 from lamina.ir.primitives.reduction import Reduce, neutral
 from lamina.ir.recurrence.bodies import Body, arguments_like, substitute
@@ -48,7 +43,7 @@ class Selection:
     def __call__(self, node: Node, inputs: list[Tensor]) -> Activity:
         operator = node.operator
         if type(operator) is Elementwise and node.outputs[0].size:
-            return None  # most nodes are
+            return None  # the common case, so it is tested first
         if isinstance(operator, ReplaceRows) and inputs[1].size == 0:
             return inputs[0]
         if (
@@ -64,20 +59,22 @@ class Selection:
                 full(y.shape, neutral(folds, y.dtype), y.dtype) for y in node.outputs
             )
         target = self.target
-        setting = Setting(target, len(inputs) > 1 and node.inputs[1] in self.fixed, self.in_loop)
+        context = Context(target, len(inputs) > 1 and node.inputs[1] in self.fixed, self.in_loop)
         match operator:
             case MatMul():
-                return matrix_product(setting, inputs[0], inputs[1])
+                return matrix_product(context, inputs[0], inputs[1])
             case Convolution(windows, groups):
-                return convolution(setting, inputs[0], inputs[1], windows, groups)
+                return convolution(context, inputs[0], inputs[1], windows, groups)
             case TransposedConvolution():
-                return transposed(setting, inputs[0], inputs[1], operator)
+                return transposed(context, inputs[0], inputs[1], operator)
             case ConvolutionWeightGradient(windows, groups):
                 return weight_gradient(target, inputs[0], inputs[1], windows, groups)
             case MaxPool(windows):
                 if self.users[node.outputs[1]]:
-                    return Slide(MAXIMUM, windows, winners=node.outputs[1].dtype)(*inputs)
-                return Slide(MAXIMUM, windows)(*inputs) * 2  # the second result is never read
+                    return ReduceWindow(MAXIMUM, windows, winners=node.outputs[1].dtype)(*inputs)
+                return (
+                    ReduceWindow(MAXIMUM, windows)(*inputs) * 2
+                )  # the second result is never read
             case RowProduct():
                 x, cotangent = (matrix.reshape(1, 1, *matrix.shape) for matrix in inputs[:2])
                 total = direct_gradient(target, x, cotangent, POINT, 1, inputs[2])
@@ -92,13 +89,13 @@ class Selection:
                 body, values = self._body(body, captured, in_loop=False)
                 return Slices(body, grid)(steps, values)
             case SumPool(windows):
-                return Slide(SUM, windows)(*inputs)
+                return ReduceWindow(SUM, windows)(*inputs)
             case Unpool(windows, extents):
-                return Slide(CHOSEN if len(inputs) == 2 else SUM, windows, extents)(*inputs)
+                return ReduceWindow(UNPOOL if len(inputs) == 2 else SUM, windows, extents)(*inputs)
         return None
 
     def _body(self, body: Body, captured: list[Tensor], in_loop: bool) -> tuple[Body, list[Tensor]]:
-        """`body` with its kernels, and what it then captures: its weights are packed outside."""
+        """`body` with its kernels, and its new captures. Weights are packed outside the loop."""
         orders = [stored_order(x) for x in captured]
         stored = [x.node.inputs[0] if o else x for x, o in zip(captured, orders, strict=True)]
         return body.derived(_selected, self.target, in_loop, *orders).lifted(stored)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lamina.backends.cpu.builder.buffers import Strided
-from lamina.backends.cpu.builder.calls import Builder, item_count
+from lamina.backends.cpu.builder.calls import MOST_PARTS, Builder, item_count
 from lamina.backends.cpu.codegen.control import Variable, local, loop, tail_of, vectors, when
 from lamina.backends.cpu.codegen.language import (
     Index,
@@ -22,26 +22,37 @@ from lamina.backends.cpu.codegen.language import (
     vector_lanes,
     zeros,
 )
-from lamina.backends.cpu.kernels.conv.sliding import AHEAD, Cell, Sliding, sliding, sliding_items
+from lamina.backends.cpu.kernels.conv.sliding import (
+    PREFETCH_DISTANCE,
+    Cell,
+    Sliding,
+    sliding,
+    sliding_items,
+)
 from lamina.backends.cpu.kernels.elementwise import loops
-from lamina.backends.cpu.kernels.elementwise.formula import Patch
+from lamina.backends.cpu.kernels.elementwise.formula import BoundFormula
 from lamina.backends.cpu.kernels.elementwise.functions import FUNCTIONS
-from lamina.backends.cpu.kernels.geometry import Place, within_block
+from lamina.backends.cpu.kernels.geometry import Coords, within_block
 from lamina.backends.cpu.kernels.native import Epilogue, Native, Producer
+from lamina.backends.cpu.target import Target
 from lamina.ir.dtypes import FLOAT, DType
+from lamina.ir.primitives.movement import broadcast
 from lamina.ir.primitives.windows import Windows, slid_shape
 from lamina.ir.tensor import Shape, Spec, Tensor
 from lamina.rounding import divide_up
 
-SUM, WEIGHTED, MAXIMUM, CHOSEN = "sum pooling", "depthwise convolution", "max pooling", "unpooling"
-SHIFTED = "sum of taps"
-"""Each input pixel holds a share for every tap, and an output adds those meant for it."""
+SUM, DEPTHWISE, MAXIMUM, UNPOOL = "sum pooling", "depthwise convolution", "max pooling", "unpooling"
+TAP_SUM = "sum of taps"
+"""col2im: each input pixel holds a partial sum for every tap, and each output adds its own."""
+OUTPUT_CYCLES = 6  # to start a vector of outputs and hand it to the epilogue
+PRODUCTS_PER_CYCLE = 8  # of the weight gradient, whose shape is inferred without a target
+PIXELS_PER_PART = 32  # fewer would not repay writing and adding another partial gradient
 
 
-class _Gathering:
-    """One vector of channels of each output of a block, as the cells come in.
+class _Accumulators:
+    """One running vector of channels for each output of a block.
 
-    `extra` is the weights for WEIGHTED, and the winning taps for MAXIMUM (written) and CHOSEN.
+    `extra` is the weights for DEPTHWISE, or the argmax taps: MAXIMUM writes them, UNPOOL reads.
     """
 
     def __init__(
@@ -64,14 +75,14 @@ class _Gathering:
         return (start + self.channel + (tap * self.group + member) * self.channels).load(self.count)
 
     def add(self, cell: Cell) -> None:
-        winners = self.extra + cell.offset if self.kind == CHOSEN else self.extra
+        winners = self.extra + cell.offset if self.kind == UNPOOL else self.extra
         for output, tap in cell.uses:
-            seen = self._load(cell.start, tap if self.kind == SHIFTED else 0)
+            seen = self._load(cell.start, tap if self.kind == TAP_SUM else 0)
             held, winner = self.held[output].value, self.winners[output]
-            if self.kind == WEIGHTED:
+            if self.kind == DEPTHWISE:
                 for member, spread in enumerate(_members(seen, self.group)):
                     held = fma(spread, self._load(self.extra, tap, member), held)
-            elif self.kind == CHOSEN:
+            elif self.kind == UNPOOL:
                 held += select(self._load(winners).astype("int32").equals(_numbered(tap)), seen, 0)
             elif self.kind != MAXIMUM:
                 held += seen
@@ -86,7 +97,7 @@ class _Gathering:
 
 @functools.lru_cache(1)
 def _members(vector: Value, group: int) -> list[Value]:
-    """For each member of a `group` of channels, `vector` with that one in all its group's lanes."""
+    """For each channel of a group, `vector` with that channel broadcast across its group."""
     starts = [lane // group * group for lane in range(vector.lanes)]
     return [vector.shuffled([start + member for start in starts]) for member in range(group)]
 
@@ -95,27 +106,27 @@ def _numbered(tap: Index) -> Value:
     return splat(as_value(tap).astype("int32"), vector_lanes())
 
 
-def slide(
+def reduce_window(
     item: Value,
     kind: str,
     group: int,
     window: Sliding,
     channels: Index,
     extra: Pointer | None,
-    epilogue: Patch,
+    epilogue: BoundFormula,
 ) -> None:
     """Gather each output from the cells under its window, and hand it to the epilogue."""
     tracked, lanes = extra if kind == MAXIMUM else None, vector_lanes()
     outputs = [divmod(number, window.block[1]) for number in range(math.prod(window.block))]
     results, winners = local(len(outputs) * lanes), local(len(outputs) * lanes, "int32")
-    ahead = greatest(window.block[1], AHEAD // channels)
+    ahead = greatest(window.block[1], PREFETCH_DISTANCE // channels)
     epilogue.begin(item, 0, channels, tail_of(channels))
-    for place, extents in window.places(item):
-        cells = window.cells(place)
+    for coords, extents in window.each_coords(item):
+        cells = window.cells(coords)
         # Where every cell is -inf, the winner must not be padding.
-        taps = [window.first_real_tap(place, *output) if tracked else 0 for output in outputs]
+        taps = [window.first_real_tap(coords, *output) if tracked else 0 for output in outputs]
         for channel, count in vectors(channels):
-            block = _Gathering(kind, group, extra, channels, (channel, count), taps)
+            block = _Accumulators(kind, group, extra, channels, (channel, count), taps)
             for cell in cells():
                 window.prefetch(cell, channel)
                 block.add(cell)
@@ -125,7 +136,7 @@ def slide(
                     (winners + number * lanes).store(winner.value)
             with epilogue.column(item, channel, count) as finish:
                 for y, x in within_block(window.block, extents, epilogue.formula.cost):
-                    pixel, offset = window.pixel(place, y, x), (y * window.block[1] + x) * lanes
+                    pixel, offset = window.pixel(coords, y, x), (y * window.block[1] + x) * lanes
                     for access in epilogue.streamed:
                         access.at(pixel + ahead, channel).prefetch(1)
                     finish(pixel, (results + offset).load())
@@ -135,10 +146,10 @@ def slide(
 
 
 @dataclass(frozen=True)
-class Slide(Producer):
-    """One of the kinds above, or with `extents` its transpose.
+class ReduceWindow(Producer):
+    """Pooling, depthwise convolution or a sum of taps, or with `extents` its transpose.
 
-    With `winners`, MAXIMUM also gives the winning taps, in that type. WEIGHTED mixes the channels
+    With `winners`, MAXIMUM also gives the argmax taps, in that type. DEPTHWISE mixes the channels
     of each `group`, whose size divides a vector's, and takes weights as [taps, group, channels].
     """
 
@@ -149,9 +160,9 @@ class Slide(Producer):
     group: int = 1
 
     def _shape(self, shape: Shape) -> Shape:
-        shares = self.windows[0].size * self.windows[1].size if self.kind == SHIFTED else 1
+        taps = self.windows[0].size * self.windows[1].size if self.kind == TAP_SUM else 1
         extents = self.extents or slid_shape(self.windows, shape, 0)[1:3]
-        return (shape[0], *extents, shape[3] // shares)
+        return (shape[0], *extents, shape[3] // taps)
 
     def infer(self, x: Tensor, extra: Tensor | None = None) -> list[Spec]:
         types = [x.dtype] if self.winners is None else [x.dtype, self.winners]
@@ -164,19 +175,19 @@ class Slide(Producer):
         builder = builder.narrowed(channels)
         transposed, pixels = self.extents is not None, count * height * width
         slots = math.prod(w.size / (w.stride if transposed else 1) for w in self.windows)
-        per_vector = slots * self.group + 6 + epilogue.formula.cost / 2
+        per_vector = slots * self.group + OUTPUT_CYCLES + epilogue.formula.cost / 2
         cycles = pixels * (divide_up(channels, builder.target.lanes) * per_vector + slots)
         items, outputs = sliding_items(cycles, pixels), (count, height, width)
         most = builder.target.registers // (2 if self.winners is None else 4)
         fill = -math.inf if self.kind == MAXIMUM else 0
-        name = f"transposed {self.kind}" if transposed and self.kind != CHOSEN else self.kind
-        with epilogue.bound(builder, items) as patch:
+        name = f"transposed {self.kind}" if transposed and self.kind != UNPOOL else self.kind
+        with epilogue.bound(builder, items) as bound:
             builder.launch(
-                slide,
+                reduce_window,
                 epilogue.after(name),
                 items,
                 cycles,
-                int(2 * slots * pixels) * channels * self.group * (self.kind == WEIGHTED),
+                int(2 * slots * pixels) * channels * self.group * (self.kind == DEPTHWISE),
                 kind=self.kind,
                 group=self.group,
                 window=sliding(
@@ -184,7 +195,7 @@ class Slide(Producer):
                 ),
                 channels=builder.sized(channels),
                 extra=extra[0] if extra else None,
-                epilogue=patch,
+                epilogue=bound,
             )
 
 
@@ -196,7 +207,7 @@ def depthwise_weight_gradient(
     sums = gradient + item * size
     for position, count in vectors(size):
         (sums + position).store(zeros(), count)
-    for (image, top, left), (height, width) in window.places(item):
+    for (image, top, left), (height, width) in window.each_coords(item):
         is_whole = as_value(height * width).equals(math.prod(window.block))
         with when(is_whole):
             _add_block(window, group, (image, top, left), cotangent, sums)
@@ -207,15 +218,15 @@ def depthwise_weight_gradient(
 
 
 def _add_block(
-    window: Sliding, group: int, place: Place, cotangent: Pointer, sums: Pointer
+    window: Sliding, group: int, coords: Coords, cotangent: Pointer, sums: Pointer
 ) -> None:
-    channels, cells, (height, width) = window.source.channels, window.cells(place), window.block
-    pixels = [window.pixel(place, y, x) for y in range(height) for x in range(width)]
+    channels, cells, (height, width) = window.source.channels, window.cells(coords), window.block
+    pixels = [window.pixel(coords, y, x) for y in range(height) for x in range(width)]
     for channel, count in vectors(channels):
         rows = [cotangent + pixel * channels + channel for pixel in pixels]
-        slopes = [row.load(count) for row in rows]
+        dy = [row.load(count) for row in rows]
         for row in rows:
-            (row + greatest(width * channels, AHEAD)).prefetch(1)
+            (row + greatest(width * channels, PREFETCH_DISTANCE)).prefetch(1)
         totals: dict[tuple[Index, int], list[Value]] = {}
         for cell in cells():
             window.prefetch(cell, channel)
@@ -223,8 +234,8 @@ def _add_block(
             for (output, tap), (member, seen) in itertools.product(cell.uses, enumerate(members)):
                 address = sums + (tap * group + member) * channels + channel
                 terms = totals.setdefault((tap, member), [])
-                terms.append(fma(seen, slopes[output], terms[-1] if terms else address.load(count)))
-                if len(terms) == len(slopes):
+                terms.append(fma(seen, dy[output], terms[-1] if terms else address.load(count)))
+                if len(terms) == len(dy):
                     address.store(terms[-1], count)
 
 
@@ -237,7 +248,8 @@ class DepthwiseWeightGradient(Native):
 
     def infer(self, x: Tensor, cotangent: Tensor) -> Spec:
         sizes, pixels = [window.size for window in self.windows], math.prod(cotangent.shape[:3])
-        parts = item_count(cotangent.size * math.prod(sizes) / 8, min(64, pixels // 32))
+        cycles = cotangent.size * math.prod(sizes) / PRODUCTS_PER_CYCLE
+        parts = item_count(cycles, min(MOST_PARTS, pixels // PIXELS_PER_PART))
         return Spec((parts, *sizes, self.group, x.shape[3]), x.dtype)
 
     def lower(self, builder: Builder, x: Strided, cotangent: Strided, gradient: Strided) -> None:
@@ -254,3 +266,15 @@ class DepthwiseWeightGradient(Native):
             cotangent=loops.contiguous(builder, cotangent).address,
             gradient=gradient.address,
         )
+
+
+def groups_fit_vector(target: Target, depth: int, outputs: int, groups: int) -> bool:
+    """Whether several groups fit one vector, and give as many channels as they take."""
+    return groups > 1 and outputs == depth * groups and target.lanes // 2 % depth == 0
+
+
+def repeated(x: Tensor, times: int) -> Tensor:
+    """Each channel `times` times."""
+    if times == 1:
+        return x
+    return broadcast(x.reshape(*x.shape, 1), (*x.shape, times)).reshape(*x.shape[:3], -1)

@@ -10,22 +10,22 @@ from lamina.backends.cpu.builder.calls import Builder, item_count, scratch
 from lamina.backends.cpu.codegen.control import counting, loop, unravel, vectors, when
 from lamina.backends.cpu.codegen.language import Index, Pointer, Value, least, select, zeros
 from lamina.backends.cpu.kernels.elementwise import loops
-from lamina.backends.cpu.kernels.elementwise.formula import Patch
+from lamina.backends.cpu.kernels.elementwise.formula import BoundFormula
 from lamina.backends.cpu.kernels.gemm.blocking import MOST_BLOCK_ROWS, Blocking, partition
 from lamina.backends.cpu.kernels.gemm.tile import (
-    Form,
-    Handover,
-    Pace,
+    PanelFormat,
     Panels,
-    Stream,
+    PrefetchRate,
+    PrefetchStream,
     Tile,
     TileShape,
-    ahead,
+    Writeback,
     panel_vectors,
     panels,
-    real_rows,
+    prefetch_streams,
     strided_rows,
     tile_shape,
+    valid_rows,
 )
 from lamina.backends.cpu.kernels.geometry import Images, Sweep, images, padding, sweep
 from lamina.backends.cpu.kernels.native import Epilogue, Native, Producer
@@ -38,6 +38,9 @@ _OFFSET, _Y, _X, _PIXEL, _FIELDS = range(5)
 """The words that describe a window position: where it starts, and which output pixel it is."""
 SHORT = 36
 """Up to this many products for an output, the loops would cost as much as the products."""
+GRADIENT_ITEMS, GRADIENT_ROWS = 32, 512  # each item packs `dy` again, and sums its rows in scratch
+PACKING_CYCLES = 4  # to copy a vector of `dy` into its panel
+MOST_CHUNK = 256  # the most pixels that are added in sequence, which bounds the rounding error
 
 
 def convolution(
@@ -51,8 +54,8 @@ def convolution(
     group_stride: Index,
     shape: TileShape,
     blocking: Blocking,
-    pace: Pace | None,
-    epilogue: Patch,
+    rate: PrefetchRate | None,
+    epilogue: BoundFormula,
 ) -> None:
     """`y[pixel] = Σ x[pixel + tap] @ weights[tap]`, where each tap has `depth` channels."""
     group, row_block, first, end, each_panel = blocking.locate(item)
@@ -71,7 +74,7 @@ def convolution(
     run, across = (depth * columns.size, columns._replace(size=1)) if merged else (depth, columns)
 
     def compute(
-        tile: Tile, top: Index, phase: list[Index], panel: Pointer, streams: list[Stream]
+        tile: Tile, top: Index, phase: list[Index], panel: Pointer, streams: list[PrefetchStream]
     ) -> None:
         last = end - top - 1
         entries = [positions + (top - first + least(r, last)) * _FIELDS for r in range(shape.rows)]
@@ -90,7 +93,7 @@ def convolution(
 
     def destinations(top: Index, phase: list[Index]) -> Iterator[tuple[Index, Index]]:
         if not has_phases:
-            yield from ((row, top + row) for row in real_rows(shape, end - top, epilogue))
+            yield from ((row, top + row) for row in valid_rows(shape, end - top, epilogue))
             return
         for row in loop(0, least(shape.rows, end - top)):
             entry = positions + (top - first + row) * _FIELDS
@@ -104,16 +107,16 @@ def convolution(
         start, width, tail = weights.span(number)
         span = (group * weights.columns + start, width, tail)
         panel = weights.start + group * group_stride + number * weights.panel
-        streams = ahead(panel + weights.panel, pace)
-        handover = Handover(shape, epilogue, row_block, span)
+        streams = prefetch_streams(panel + weights.panel, rate)
+        writeback = Writeback(shape, epilogue, row_block, span)
         for top in loop(first, end, shape.rows):
             for index in loop(0, rows.phases * columns.phases):
                 phase = unravel(index, [rows.phases, columns.phases])
-                handover.expect(partial(destinations, top, phase))
+                writeback.prefetch(partial(destinations, top, phase))
                 for tile in weights.tiles(number, shape):
                     compute(tile, top, phase, panel, streams)
-                    handover.take(tile)
-                handover.finish(partial(destinations, top, phase))
+                    writeback.spill(tile)
+                writeback.finish(partial(destinations, top, phase))
 
 
 @dataclass(frozen=True)
@@ -124,7 +127,7 @@ class DirectConvolution(Producer):
     """
 
     windows: Windows
-    form: Form
+    form: PanelFormat
     extents: tuple[int, ...] | None = None
 
     def infer(self, x: Tensor, weights: Tensor) -> Spec:
@@ -144,7 +147,7 @@ class DirectConvolution(Producer):
         product = (groups.size, rows, taps * depth, self.form.columns)
         work = partition(builder, shape, product, row_bytes, epilogue.formula)
         padded = transposed or any(w.before or w.after for w in self.windows)
-        with epilogue.bound(builder, work.row_blocks) as patch:
+        with epilogue.bound(builder, work.row_blocks) as bound:
             builder.launch(
                 convolution,
                 epilogue.after("transposed convolution" if transposed else "direct convolution"),
@@ -160,8 +163,8 @@ class DirectConvolution(Producer):
                 group_stride=runtime(groups.strides[0]),
                 shape=shape,
                 blocking=work.blocking,
-                pace=work.pace if self.form.packed else None,
-                epilogue=patch,
+                rate=work.rate if self.form.packed else None,
+                epilogue=bound,
             )
 
 
@@ -181,7 +184,7 @@ def weight_gradient(
 ) -> None:
     """`gradient[part, tap, channel] = Σ x[pixel + tap, channel] * dy[pixel]` over a part's pixels.
 
-    The pixels go by in chunks, whose panel of `dy` is packed to stay in the first cache.
+    The pixels go by in chunks, whose panel of `dy` is packed to stay in L1.
     """
     part, group, panel, row_block = unravel(item, grid)
     rows, columns = windows
@@ -189,7 +192,7 @@ def weight_gradient(
     first_row = row_block * block_rows
     end_row = least(first_row + block_rows, weights)
     start, width, tail = cotangent.span(panel)
-    slopes = cotangent.start + group * cotangent.columns + start
+    dy = cotangent.start + group * cotangent.columns + start
     offsets = scratch().view(INT)
     taps = offsets + chunk
     packed = (taps + MOST_BLOCK_ROWS).view(gradient.dtype)
@@ -210,24 +213,27 @@ def weight_gradient(
             corner = source.pixel(image, y * rows.stride, x * columns.stride)
             offsets[pixel - first] = corner * source.channels
             for column, lanes in vectors(width, tail=tail):
-                slope = slopes + pixel * cotangent.step + column
-                (packed + (pixel - first) * cotangent.width + column).store(slope.load(lanes))
+                dy_row = dy + pixel * cotangent.step + column
+                (packed + (pixel - first) * cotangent.width + column).store(dy_row.load(lanes))
         for top in loop(0, end_row - first_row, shape.rows):
             if rows.size * columns.size == 1:  # neighbours, so one address serves all
                 starts = [source.start + taps[top] + row for row in range(shape.rows)]
             else:
                 starts = [source.start + taps[top + row] for row in range(shape.rows)]
 
-            # Each tile fetches one line of each pixel of the next chunk.
-            turn = top // shape.rows * 16 % cotangent.width
-            coming = slopes + (first + chunk) * cotangent.step + turn
+            # Each tile prefetches one cache line of each pixel of the next chunk.
+            cache_line = top // shape.rows * 16 % cotangent.width
+            upcoming = dy + (first + chunk) * cotangent.step + cache_line
 
             def left(
-                base: Index, offset: int, starts: list[Pointer] = starts, coming: Pointer = coming
+                base: Index,
+                offset: int,
+                starts: list[Pointer] = starts,
+                upcoming: Pointer = upcoming,
             ) -> list[Pointer]:
                 corner = offsets[base + offset]
                 if shape.vectors > 1:  # a narrower tile has no loads to spare
-                    (coming + (base + offset) * cotangent.step).prefetch()
+                    (upcoming + (base + offset) * cotangent.step).prefetch()
                     (starts[0] + corner + 32).prefetch()  # for the tiles after this one
                 return [start + corner for start in starts]
 
@@ -244,7 +250,7 @@ def weight_gradient(
 
 @dataclass(frozen=True)
 class DirectWeightGradient(Native):
-    """Takes padded images, the cotangent, and perhaps how many of their first pixels are real.
+    """Takes padded images, the cotangent, and optionally how many leading pixels are in use.
 
     Gives [parts, height, width, channels, outputs]: the gradient is the sum of the parts.
     """
@@ -268,11 +274,14 @@ class DirectWeightGradient(Native):
             x = loops.with_slack(builder, loops.contiguous(builder, x))
         width, tiles = shape.vectors * target.lanes, divide_up(weights, shape.rows)
         others = (self.parts, self.groups, divide_up(columns, width))
-        cycles = pixels * math.prod(others[1:]) * (tiles * shape.rows / 2 + 4) * shape.vectors
-        wanted = divide_up(item_count(cycles, min(32, builder.enough_items)), math.prod(others))
-        block_tiles = divide_up(tiles, max(wanted, divide_up(tiles, 512 // shape.rows)))
+        loaded = pixels * math.prod(others[1:])
+        cycles = loaded * (tiles * shape.rows / 2 + PACKING_CYCLES) * shape.vectors
+        wanted = divide_up(
+            item_count(cycles, min(GRADIENT_ITEMS, builder.enough_items)), math.prod(others)
+        )
+        block_tiles = divide_up(tiles, max(wanted, divide_up(tiles, GRADIENT_ROWS // shape.rows)))
         grid = (*others, divide_up(tiles, block_tiles))
-        slopes = loops.contiguous(builder, cotangent).address
+        dy = loops.contiguous(builder, cotangent).address
         builder.launch(
             weight_gradient,
             "weight gradient",
@@ -283,9 +292,9 @@ class DirectWeightGradient(Native):
             windows=self.windows,
             extents=tuple(map(runtime, cotangent.shape[1:3])),
             pixels=loops.contiguous(builder, count[0]).address if count else runtime(pixels),
-            chunk=min(256, target.level1 // 2 // (4 * width)),
+            chunk=min(MOST_CHUNK, target.level1 // 2 // (4 * width)),
             depth=builder.sized(depth),
-            cotangent=Panels(slopes, builder.sized(columns), width, width, builder.sized(outputs)),
+            cotangent=Panels(dy, builder.sized(columns), width, width, builder.sized(outputs)),
             grid=(runtime(grid[0]), grid[1], *map(runtime, grid[2:])),
             block_rows=runtime(block_tiles * shape.rows),
             shape=shape,

@@ -1,26 +1,28 @@
-"""Convolution to so few channels that they would leave a vector empty: pixels fill it instead."""
+"""Convolution vectorised along pixels, for outputs with too few channels to fill a vector."""
 
 from dataclasses import dataclass
 
 from lamina.backends.cpu.builder.buffers import Strided, runtime
-from lamina.backends.cpu.builder.calls import Builder, item_count
+from lamina.backends.cpu.builder.calls import MOST_PARTS, Builder, item_count
 from lamina.backends.cpu.codegen.control import local, loop, unravel
 from lamina.backends.cpu.codegen.language import (
     Index,
     Pointer,
     Value,
     greatest,
+    interleave,
     least,
     vector_lanes,
-    zipped,
 )
 from lamina.backends.cpu.kernels.elementwise import loops
-from lamina.backends.cpu.kernels.elementwise.formula import Patch
-from lamina.backends.cpu.kernels.gemm.tile import Tile, TileShape, strided_rows
+from lamina.backends.cpu.kernels.elementwise.formula import BoundFormula
+from lamina.backends.cpu.kernels.gemm.tile import WRITEBACK_CYCLES, Tile, TileShape, strided_rows
 from lamina.backends.cpu.kernels.native import Epilogue, Producer
 from lamina.ir.primitives.windows import Windows, slid_shape
 from lamina.ir.tensor import Shape, Spec, Tensor
 from lamina.rounding import divide_up
+
+MOST_VECTORS = 4  # of pixels in a tile; all are loaded at once, so this bounds the overread
 
 
 def planar_convolution(
@@ -33,7 +35,7 @@ def planar_convolution(
     shape: TileShape,
     total: Index,
     per_item: Index,
-    epilogue: Patch,
+    epilogue: BoundFormula,
 ) -> None:
     """`y[output, pixel] = Σ weights[tap, channel, output] * x[channel, pixel + tap]`.
 
@@ -58,7 +60,7 @@ def planar_convolution(
             sums = [vector for _, _, vector in tile]
             for vector in range(shape.vectors):
                 (interleaved + vector * shape.rows * lanes).store(
-                    zipped(sums[vector :: shape.vectors])
+                    interleave(sums[vector :: shape.vectors])
                 )
             for y in loop(first // width, least(divide_up(first + run, width), down)):
                 start = y * width - first
@@ -82,16 +84,14 @@ class PlanarConvolution(Producer):
     def lower(
         self, builder: Builder, planes: Strided, weights: Strided, epilogue: Epilogue
     ) -> None:
-        target, (count, down, across, outputs) = (
-            builder.target,
-            self._shape(planes.shape, weights.shape),
-        )
-        shape = TileShape(outputs, min(4, (target.registers - 1) // (outputs + 1)))
+        target = builder.target
+        count, down, across, outputs = self._shape(planes.shape, weights.shape)
+        shape = TileShape(outputs, min(MOST_VECTORS, (target.registers - 1) // (outputs + 1)))
         total = count * divide_up(down * planes.shape[3], shape.vectors * target.lanes)
-        cycles = total * shape.vectors * (weights.size / 2 + 4 * target.lanes)
-        per_item = divide_up(total, item_count(cycles, 64))
+        cycles = total * shape.vectors * (weights.size / 2 + WRITEBACK_CYCLES * target.lanes)
+        per_item = divide_up(total, item_count(cycles, MOST_PARTS))
         items = divide_up(total, per_item)
-        with epilogue.bound(builder, items) as patch:
+        with epilogue.bound(builder, items) as bound:
             builder.launch(
                 planar_convolution,
                 epilogue.after("planar convolution"),
@@ -106,5 +106,5 @@ class PlanarConvolution(Producer):
                 shape=shape,
                 total=runtime(total),
                 per_item=runtime(per_item),
-                epilogue=patch,
+                epilogue=bound,
             )

@@ -18,15 +18,16 @@ from lamina.backends.cpu.codegen.language import (
     least,
     select,
 )
-from lamina.backends.cpu.kernels.geometry import Images, Place, Sweep, images, padding, sweep
+from lamina.backends.cpu.kernels.geometry import Coords, Images, Sweep, images, padding, sweep
 from lamina.ir.primitives.windows import Windows
 from lamina.ir.tensor import Shape
 from lamina.rounding import divide_up, round_up
 
 MOST_UNROLLED = 300
-"""How many instructions for a block's taps are written out. Larger windows get a loop."""
-AHEAD = 512
-"""At least how many elements ahead memory is asked for."""
+"""The most instructions that a block's taps are unrolled into. Larger windows get a loop."""
+MOST_ITEMS, LEAST_PIXELS = 128, 16  # each item has partial results, and needs two full blocks
+PREFETCH_DISTANCE = 512
+"""The least distance of a prefetch, in elements."""
 
 
 class Cell(NamedTuple):
@@ -64,11 +65,11 @@ class Side(NamedTuple):
 
     @property
     def advance(self) -> int:
-        """How many cells on the next block lies."""
+        """The distance to the next block, in input pixels."""
         return self.length * self.sweep.pitch // self.sweep.phases
 
     def lines(self, first: Index, extent: Index) -> Iterator[Line]:
-        """Those under the block that begins with output `first`."""
+        """The rows or columns under the block that begins with output `first`."""
         if not self.is_unrolled:
             for slot in loop(0, self.sweep.slots):
                 tap, position, inside = self.sweep.reach(first, slot, extent)
@@ -110,7 +111,7 @@ class Sliding(NamedTuple):
             rows=self.rows._replace(length=1), columns=self.columns._replace(length=1)
         )
 
-    def places(self, item: Value) -> Iterator[tuple[Place, tuple[Index, Index]]]:
+    def each_coords(self, item: Value) -> Iterator[tuple[Coords, tuple[Index, Index]]]:
         """Where each of the item's blocks starts, and how many of its rows and columns exist."""
         rows, columns = self.rows, self.columns
         grid = [divide_up(side.sweep.outputs, side.length) for side in (rows, columns)]
@@ -120,14 +121,14 @@ class Sliding(NamedTuple):
             height = least(rows.length, rows.sweep.outputs - top)
             yield (image, top, left), (height, least(columns.length, columns.sweep.outputs - left))
 
-    def pixel(self, place: Place, y: Index = 0, x: Index = 0) -> Index:
+    def pixel(self, coords: Coords, y: Index = 0, x: Index = 0) -> Index:
         """The number of an output."""
-        image, top, left = place
+        image, top, left = coords
         return (image * self.rows.sweep.outputs + top + y) * self.columns.sweep.outputs + left + x
 
-    def cells(self, place: Place) -> Cells:
+    def cells(self, coords: Coords) -> Cells:
         """The loop over a block's cells, by rising tap. Their addresses serve all channels."""
-        source, (image, top, left) = self.source, place
+        source, (image, top, left) = self.source, coords
         rows, columns = self.rows, self.columns
         tap = functools.cache(lambda i, j: i * columns.sweep.size + j)
         listed = columns.is_unrolled and list(columns.lines(left, source.width))
@@ -148,16 +149,16 @@ class Sliding(NamedTuple):
 
         return list(each()).__iter__ if rows.is_unrolled else each
 
-    def first_real_tap(self, place: Place, y: int, x: int) -> Index:
+    def first_real_tap(self, coords: Coords, y: int, x: int) -> Index:
         """The first tap of an output that does not lie on padding."""
-        pairs = (self.rows.sweep, place[1] + y), (self.columns.sweep, place[2] + x)
+        pairs = (self.rows.sweep, coords[1] + y), (self.columns.sweep, coords[2] + x)
         i, j = (divide_up(greatest(s.before - at * s.stride, 0), s.dilation) for s, at in pairs)
         tap: Index = i * self.columns.sweep.size + j
         return tap
 
     def prefetch(self, cell: Cell, channel: Index) -> None:
         if cell.is_new:
-            distance = greatest(self.columns.advance * self.source.channels, AHEAD)
+            distance = greatest(self.columns.advance * self.source.channels, PREFETCH_DISTANCE)
             (cell.start + channel + distance).prefetch(1)
 
 
@@ -198,4 +199,4 @@ def sliding(
 
 
 def sliding_items(cycles: float, pixels: int) -> int:
-    return item_count(cycles, min(128, pixels // 16))
+    return item_count(cycles, min(MOST_ITEMS, pixels // LEAST_PIXELS))

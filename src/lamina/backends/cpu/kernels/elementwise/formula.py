@@ -1,7 +1,7 @@
 """A fused group of elementwise operators and reductions, as kernels evaluate it.
 
 The same formula runs in a loop of its own or as the epilogue of a producer. Either way it is
-evaluated on vectors of a patch of rows and columns.
+evaluated on vectors of a tile of rows and columns.
 """
 
 import functools
@@ -39,7 +39,7 @@ LOAD = "load"
 LITERAL = "literal"
 """The operand itself."""
 PRODUCED = "produced"
-"""What the kernel that this formula is the epilogue of has computed."""
+"""In an epilogue, the producer's result."""
 CAST = "cast"
 
 BOUNDS = {"maximum": "at least", "minimum": "at most"}
@@ -52,7 +52,7 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
 
 
 class Result(NamedTuple):
-    """A step that is stored, or with `fold` reduced."""
+    """A step that is stored, or reduced by the function `fold`."""
 
     step: int
     fold: str | None = None
@@ -91,7 +91,7 @@ class Access(NamedTuple):
     row: Index
     column: Index
     blocks: tuple[Index, ...] = ()
-    """The strides from patch to patch."""
+    """The strides from tile to tile."""
 
     def at(self, row: Index, column: Index) -> Any:
         return self.start + dot((row, column), (self.row, self.column))
@@ -118,7 +118,7 @@ class Fold(NamedTuple):
         return literal(neutral(self.function, dtype), dtype, vector_lanes())
 
 
-class Patch(NamedTuple):
+class BoundFormula(NamedTuple):
     """A formula with the arrays that it reads, and one array for each of its results."""
 
     formula: Formula
@@ -132,7 +132,7 @@ class Patch(NamedTuple):
 
     @property
     def streamed(self) -> list[Access]:
-        """The arrays that have memory of their own for every row and column."""
+        """The contiguous arrays that are not broadcast, which are worth prefetching."""
         pairs = zip(self.formula.results, self.sinks, strict=True)
         return [
             access
@@ -142,11 +142,13 @@ class Patch(NamedTuple):
             and not is_static(access.row, 0)
         ]
 
-    def moved(self, block: Sequence[Index]) -> "Patch":
+    def moved(self, block: Sequence[Index]) -> "BoundFormula":
         def move(access: Access) -> Access:
             return access._replace(start=access.start + dot(block, access.blocks))
 
-        return Patch(self.formula, tuple(map(move, self.sources)), tuple(map(move, self.sinks)))
+        return BoundFormula(
+            self.formula, tuple(map(move, self.sources)), tuple(map(move, self.sinks))
+        )
 
     def evaluate(
         self,

@@ -108,23 +108,8 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
 }
 
 COSTLY = frozenset(
-    [
-        "floor_divide",
-        "remainder",
-        "power",
-        "exp",
-        "expm1",
-        "log",
-        "log2",
-        "log10",
-        "log1p",
-        "sin",
-        "cos",
-        "tanh",
-        "sigmoid",
-        "erf",
-        "scramble",
-    ]
+    {"floor_divide", "remainder", "power", "scramble", "sin", "cos", "tanh", "sigmoid", "erf"}
+    | {"exp", "expm1", "log", "log2", "log10", "log1p"}
 )
 
 

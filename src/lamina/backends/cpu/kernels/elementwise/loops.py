@@ -1,4 +1,4 @@
-"""Formulas in loops of their own: elementwise work, reductions, copies and transpositions."""
+"""Formulas as loop nests of their own: elementwise work, reductions, copies and transpositions."""
 
 import math
 from collections.abc import Sequence
@@ -10,20 +10,20 @@ from lamina.backends.cpu.codegen.control import bundles, counting, even_split, l
 from lamina.backends.cpu.codegen.language import (
     Index,
     Value,
+    interleave,
     is_static,
     least,
     mask,
     opaque,
     select,
     vector_lanes,
-    zipped,
 )
 from lamina.backends.cpu.kernels.elementwise.formula import (
     LITERAL,
     LOAD,
     Access,
+    BoundFormula,
     Formula,
-    Patch,
     Result,
     Totals,
     identity,
@@ -34,28 +34,31 @@ from lamina.rounding import divide_up, round_up
 
 LONGEST_RUN = 256
 """The most vectors that are added in sequence, which bounds the rounding error of a sum."""
-SMALLEST_PATCH = 64
-"""Finding a patch of fewer elements would cost more than its work."""
+SMALLEST_TILE = 64
+"""Locating a tile of fewer elements would cost more than its work."""
+CHEAP, MODERATE = 12, 30  # formulas that still come to about 50 instructions when unrolled
+ACCESS_CYCLES = 4  # to move a vector of an array that is not broadcast
+LEAST_FOLDED_ROWS = 32  # each tile writes a row of partial results, which must be added again
 
 
 class Grid(NamedTuple):
-    """An iteration space, cut into patches. The last two of `blocks` count patches."""
+    """An iteration space, cut into tiles. The last two of `blocks` count tiles."""
 
     blocks: tuple[Index, ...]
     total: Index
     items: Index
     rows: Index
     columns: Index
-    patch_rows: Index
-    patch_columns: Index
+    tile_rows: Index
+    tile_columns: Index
     tail: int | None
     limit: tuple[int, Index, Index] | None
-    """An axis, and two factors of the extent to which it is cut when the kernel runs."""
+    """An axis, and two factors whose product is how much of it is in use: see `Live`."""
 
 
-def nest(item: Value, grid: Grid, patch: Patch, body: str) -> None:
+def loop_nest(item: Value, grid: Grid, bound: BoundFormula, body: str) -> None:
     for _, block in counting(*even_split(grid.total, grid.items, item), grid.blocks):
-        sizes = [1] * (len(block) - 2) + [grid.patch_rows, grid.patch_columns]
+        sizes = [1] * (len(block) - 2) + [grid.tile_rows, grid.tile_columns]
         extents = {len(block) - 2: grid.rows, len(block) - 1: grid.columns}
         is_real: Value | bool = True
         if grid.limit:
@@ -67,40 +70,40 @@ def nest(item: Value, grid: Grid, patch: Patch, body: str) -> None:
             for axis, size in list(enumerate(sizes))[-2:]
         )
         with when(is_real):
-            _BODIES[body](patch.moved(block), rows, columns, grid.tail)
+            _BODIES[body](bound.moved(block), rows, columns, grid.tail)
 
 
-def _width(patch: Patch) -> int:
+def _unroll_factor(bound: BoundFormula) -> int:
     """How many vectors to work on at once: enough to hide latency, few enough to compile fast."""
-    return 4 if patch.formula.cost <= 12 else 2 if patch.formula.cost <= 30 else 1
+    return 4 if bound.formula.cost <= CHEAP else 2 if bound.formula.cost <= MODERATE else 1
 
 
-def _map(patch: Patch, rows: Index, columns: Index, tail: int | None) -> None:
+def _map(bound: BoundFormula, rows: Index, columns: Index, tail: int | None) -> None:
     for row in loop(0, rows):
         for column, count in vectors(columns, tail=tail):
-            patch.evaluate(row, column, count)
+            bound.evaluate(row, column, count)
 
 
-def _fold_rows(patch: Patch, rows: Index, columns: Index, tail: int | None) -> None:
-    for bundle in bundles(columns, _width(patch), tail):
-        totals = [Totals(patch.folds) for _ in bundle]
+def _fold_rows(bound: BoundFormula, rows: Index, columns: Index, tail: int | None) -> None:
+    for bundle in bundles(columns, _unroll_factor(bound), tail):
+        totals = [Totals(bound.folds) for _ in bundle]
         for row in loop(0, rows):
             for (column, count), running in zip(bundle, totals, strict=True):
-                running.add(patch.evaluate(row, column, count))
+                running.add(bound.evaluate(row, column, count))
         for (column, count), running in zip(bundle, totals, strict=True):
             for fold, total in running:
                 fold.sink.at(0, column).store(total, count)
 
 
-def _fold_columns(patch: Patch, rows: Index, columns: Index, tail: int | None) -> None:
+def _fold_columns(bound: BoundFormula, rows: Index, columns: Index, tail: int | None) -> None:
     for row in loop(0, rows):
-        totals = [Totals(patch.folds) for _ in range(_width(patch))]
+        totals = [Totals(bound.folds) for _ in range(_unroll_factor(bound))]
         for bundle in bundles(columns, len(totals), tail):
             for (column, count), running in zip(bundle, totals, strict=False):
-                values = patch.evaluate(row, column, count)
+                values = bound.evaluate(row, column, count)
                 if not is_static(count, vector_lanes()):
                     # LLVM 22 takes NaN times a spare lane's zero for zero, and would drop the mask.
-                    real, pairs = mask(opaque(count)), zip(values, patch.folds, strict=True)
+                    real, pairs = mask(opaque(count)), zip(values, bound.folds, strict=True)
                     values = [select(real, value, fold.neutral) for value, fold in pairs]
                 running.add(values)
         for running in totals[1:]:
@@ -109,23 +112,23 @@ def _fold_columns(patch: Patch, rows: Index, columns: Index, tail: int | None) -
             fold.sink.at(row, 0)[0] = total.folded(fold.combine)
 
 
-def _transpose(patch: Patch, rows: Index, columns: Index, tail: int | None) -> None:
-    """A copy whose source runs along the rows, by squares that turn in registers."""
-    (source,), (sink,), lanes = patch.sources, patch.sinks, vector_lanes()
+def _transpose(bound: BoundFormula, rows: Index, columns: Index, tail: int | None) -> None:
+    """A copy whose source runs along the rows, by squares transposed in registers."""
+    (source,), (sink,), lanes = bound.sources, bound.sinks, vector_lanes()
     low = [lane // 2 + lane % 2 * lanes for lane in range(lanes)]
     high = [pick + lanes // 2 for pick in low]
     few = columns if isinstance(columns, int) and is_static(sink.row, columns) else lanes
     for row, height in vectors(rows):
         # Rows as short as an image's channels lie end to end, so they are stored at once.
         if few <= lanes // 4 and is_static(height, lanes):
-            sink.at(row, 0).store(zipped([source.at(row, at).load() for at in range(few)]))
+            sink.at(row, 0).store(interleave([source.at(row, at).load() for at in range(few)]))
             continue
         for column, width in vectors(columns, tail=tail):
             offsets = [least(offset, width - 1) for offset in range(lanes)]
             square = [source.at(row, column + offset).load(height) for offset in offsets]
             for _ in range(int(math.log2(lanes))):
-                halves = zip(square[: lanes // 2], square[lanes // 2 :], strict=True)
-                square = [a.shuffled(picks, b) for a, b in halves for picks in (low, high)]
+                pairs = zip(square[: lanes // 2], square[lanes // 2 :], strict=True)
+                square = [a.shuffled(picks, b) for a, b in pairs for picks in (low, high)]
             for offset in range(height if isinstance(height, int) else lanes - 1):
                 with when(offset < height):
                     sink.at(row + offset, column).store(square[offset], width)
@@ -158,7 +161,7 @@ def _merged_axes(shape: Shape, arrays: Sequence[Strided], reduced: Sequence[int]
     return axes
 
 
-def _crosses(array: Strided) -> bool:
+def _is_transposed(array: Strided) -> bool:
     """Whether `array` is contiguous along another axis than its last."""
     strides = [stride for n, stride in zip(array.shape, array.strides, strict=True) if n != 1]
     return array.buffer is not None and 1 in strides and strides[-1] not in (0, 1)
@@ -194,34 +197,35 @@ def _run(
     if not reduced:
         formula = formula._replace(results=tuple(Result(step) for step, _ in formula.results))
     copies = formula == identity(LOAD, sinks[0].dtype)
-    if not copies:  # turning squares once beats gathering each vector
+    if not copies:  # transposing once beats gathering each vector
         sources = [
-            contiguous(builder, x) if _crosses(x) and 0 not in x.strides else x for x in sources
+            contiguous(builder, x) if _is_transposed(x) and 0 not in x.strides else x
+            for x in sources
         ]
     arrays = [array.broadcast(shape) for array in (*sources, *sinks)]
     axes = _merged_axes(shape, arrays, reduced)
     columns = axes.pop() if axes else _Axis(1, (0,) * len(sources) + (1,) * len(sinks))
-    turns = copies and columns.strides[1] == 1 and _crosses(arrays[0])
+    transposes = copies and columns.strides[1] == 1 and _is_transposed(arrays[0])
 
     def fitness(axis: _Axis) -> tuple[bool, bool, int]:
-        suits = axis.strides[0] == 1 if turns else axis.reduced != columns.reduced
-        return suits, axis.extent * columns.extent >= SMALLEST_PATCH, axes.index(axis)
+        suits = axis.strides[0] == 1 if transposes else axis.reduced != columns.reduced
+        return suits, axis.extent * columns.extent >= SMALLEST_TILE, axes.index(axis)
 
     rows = axes.pop(fitness(max(axes, key=fitness))[-1]) if axes else _Axis(1, (0,) * len(arrays))
-    if turns:
+    if transposes:
         body = "transpose"
     else:
         body = "fold columns" if columns.reduced else "fold rows" if reduced else "map"
     _launch(builder, formula, arrays, len(sources), axes, rows, columns, body)
 
 
-def _patch_size(lanes: int, rows: int, columns: int, budget: int, body: str) -> tuple[int, int]:
-    """Rows and columns for a patch of about `budget` elements."""
+def _tile_size(lanes: int, rows: int, columns: int, budget: int, body: str) -> tuple[int, int]:
+    """Rows and columns for a tile of about `budget` elements."""
     if body == "transpose":
         width = min(columns, 4 * lanes)
         return min(rows, round_up(max(budget // width, 4 * lanes), lanes)), width
     if body == "fold rows":
-        height = min(rows, LONGEST_RUN, max(budget // columns, 32))
+        height = min(rows, LONGEST_RUN, max(budget // columns, LEAST_FOLDED_ROWS))
         return height, min(columns, round_up(max(budget // height, 1), 4 * lanes))
     if body == "fold columns":
         budget = min(budget, 4 * LONGEST_RUN * lanes)
@@ -245,23 +249,22 @@ def _launch(
     traffic = sum(
         0 not in (rows.strides[i] or rows.extent == 1, s) for i, s in enumerate(columns.strides)
     )
-    cycles = (
-        size / columns.extent * divide_up(columns.extent, lanes) * (formula.cost / 2 + 4 * traffic)
-    )
+    per_vector = formula.cost / 2 + ACCESS_CYCLES * traffic
+    cycles = size / columns.extent * divide_up(columns.extent, lanes) * per_vector
     cycles *= 2 if body == "transpose" else 1
     items = item_count(cycles)
-    height, width = _patch_size(lanes, rows.extent, columns.extent, divide_up(size, items), body)
+    height, width = _tile_size(lanes, rows.extent, columns.extent, divide_up(size, items), body)
     steps = [1] * len(outer) + [height, width]
     blocks = tuple(divide_up(axis.extent, step) for axis, step in zip(axes, steps, strict=True))
 
-    def access(array: Strided, strides: list[int], hops: list[int], folded: int | None) -> Access:
-        blocks = [*map(_varying, hops)]
+    def access(array: Strided, strides: list[int], jumps: list[int], folded: int | None) -> Access:
+        blocks = [*map(_varying, jumps)]
         if folded is not None:  # one kernel then writes partial results and final ones
-            strides[folded], blocks[folded] = 0, runtime(hops[folded])
+            strides[folded], blocks[folded] = 0, runtime(jumps[folded])
         column = strides[-1] if strides[-1] in (0, 1) else runtime(strides[-1])
         return Access(array.address, builder.sized(strides[-2]), column, tuple(blocks))
 
-    # A patch folds along one axis only. What is left to fold goes to a partial result.
+    # A tile folds along one axis only. What is left to fold goes to a partial result.
     inner = {"fold rows": len(axes) - 2, "fold columns": len(axes) - 1}.get(body)
     left = tuple(blocks[i] if i == inner else axis.extent for i, axis in enumerate(axes))
     unfinished = [i for i, axis in enumerate(axes) if axis.reduced and left[i] > 1]
@@ -269,15 +272,15 @@ def _launch(
     accesses, finishes = [], []
     for index, (array, fold) in enumerate(zip(arrays, folds, strict=True)):
         strides = [axis.strides[index] for axis in axes]
-        hops = [stride * step for stride, step in zip(strides, steps, strict=True)]
+        jumps = [stride * step for stride, step in zip(strides, steps, strict=True)]
         if fold and unfinished:
             kept = tuple(1 if axis.reduced else axis.extent for axis in axes)
             final = array._replace(shape=kept, strides=tuple(strides))
             array = Strided.empty(left, array.dtype)
             finishes.append((identity(LOAD, array.dtype, fold), [array], [final], left, unfinished))
             strides = list(array.strides)
-            hops = [s if i == inner else s * steps[i] for i, s in enumerate(strides)]
-        accesses.append(access(array, strides, hops, inner if fold else None))
+            jumps = [s if i == inner else s * steps[i] for i, s in enumerate(strides)]
+        accesses.append(access(array, strides, jumps, inner if fold else None))
 
     total = math.prod(blocks)
     items = min(items, total)
@@ -293,9 +296,9 @@ def _launch(
         extent % lanes if isinstance(extent, int) and rows.extent > 1 else None,
         _limit(axes, arrays[-1]),
     )
-    patch = Patch(formula, tuple(accesses[:sources]), tuple(accesses[sources:]))
+    bound = BoundFormula(formula, tuple(accesses[:sources]), tuple(accesses[sources:]))
     description = str(formula) or ("transpose" if body == "transpose" else "copy")
-    builder.launch(nest, description, items, cycles, grid=grid, patch=patch, body=body)
+    builder.launch(loop_nest, description, items, cycles, grid=grid, bound=bound, body=body)
     for finish in finishes:
         run(builder, *finish)
 

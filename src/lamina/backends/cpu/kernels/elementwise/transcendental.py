@@ -1,4 +1,4 @@
-"""`exp` and its kin on vectors of float32 or float64, good to a few ulp.
+"""Transcendental functions on vectors of float32 or float64, good to a few ulp.
 
 Float32 takes the shortest polynomial that will do. Float64 is rare, and takes Taylor's series.
 """
@@ -178,7 +178,7 @@ def _moderate_exp2(x: Value) -> Value:
 
 
 def erf(x: Value) -> Value:
-    """Of float32 alone."""
+    """For float32 only."""
     near = x * approximate(lambda t: math.erf(t**0.5) / t**0.5, 0, 1, 6, x * x)
     past = select(abs(x) > 4, 4, abs(x)) - 1.0
     far = 1.0 - _moderate_exp2(approximate(lambda t: math.log2(math.erfc(t + 1)), 0, 3, 7, past))
@@ -204,7 +204,7 @@ def sine(x: Value, half_turns: float) -> Value:
 
 
 def power(base: Value, exponent: Value) -> Value:
-    """It errs by so little before its last rounding that a result which fits is exact."""
+    """Accurate enough before the last rounding that any representable result is exact."""
     magnitude = (_double_power if base.dtype == DOUBLE else _single_power)(abs(base), exponent)
     whole = intrinsic("floor", exponent).equals(exponent)
     odd = whole & (intrinsic("floor", exponent * 0.5) * 2.0).differs(exponent)

@@ -1,19 +1,36 @@
-"""Cutting a product into items of nearly equal size, whose operands stay in the caches."""
+"""Cache blocking: partitioning a product into items of nearly equal size, as in BLIS.
+
+                ├── NC ───┤
+                ┌────┬────┰────┬────┐   An item is one block of C = A B, of MC rows and NC
+            B   │ NR │    ┃    │    │   columns. It runs
+                └────┴────┸────┴────┘
+    A                                       for each panel of B, NR columns wide:
+┌───────┐  ┬    ┌────┬────┰─────────┐           for each MR rows of its block of A:
+│  MR   │  │    │tile│    ┃         │               one register tile, and its epilogue
+├───────┤  MC   ├────┼────┨  item   │
+│       │  │    │    │    ┃         │   The block of A stays in L2 while the panels go by.
+┝━━━━━━━┥  ┴    ┝━━━━┷━━━━╋━━━━━━━━━┥   Unlike in BLIS, A is not packed, and KC is the whole
+│       │       │  item   ┃  item   │   depth, so each sum is final when it leaves the
+└───────┘       └─────────┸─────────┘   registers.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from lamina.backends.cpu.builder.buffers import runtime
-from lamina.backends.cpu.builder.calls import Builder, item_count
+from lamina.backends.cpu.builder.calls import MOST_PARTS, Builder, item_count
 from lamina.backends.cpu.codegen.control import even_split, loop
 from lamina.backends.cpu.codegen.language import Index, Value, least, select
 from lamina.backends.cpu.kernels.elementwise.formula import Formula
-from lamina.backends.cpu.kernels.gemm.tile import Pace, TileShape
+from lamina.backends.cpu.kernels.gemm.tile import WRITEBACK_CYCLES, PrefetchRate, TileShape
 from lamina.rounding import divide_up, round_up
 
-MOST_BLOCK_ROWS = 1024
-LEAST_BLOCK_ROWS = 24
-"""Fewer would not repay reading the weights once more."""
+MOST_BLOCK_ROWS = 1024  # the largest MC; kernels keep a table with an entry for each row
+LEAST_BLOCK_ROWS = 24  # fewer would not repay reading the weights once more
+MOST_STEP_ITEMS = 16  # in a recurrence, threads meet after every step
+MOST_SHARED_ITEMS = 8  # up to this many items, threads may share cached panels by splitting rows
+UNEVEN_PANELS = 3, 5, 7  # two threads cannot split these evenly, and the odd one is a large share
+LOAD_BOUND_ROWS = 4  # with fewer rows, reading a panel from L2 takes longer than the products
 
 
 class Split(NamedTuple):
@@ -38,18 +55,18 @@ class Blocking(NamedTuple):
     panels: Split
 
     def locate(
-        self, item: Value, turn: Index = 0
+        self, item: Value, loop_step: Index = 0
     ) -> tuple[Value, Value, Index, Index, Callable[[], Iterator[Index]]]:
-        """An item's matrix and block of rows, its first and end row, and its loop over panels.
+        """An item's matrix, row block, first row and end row, and its loop over panels.
 
-        On an odd `turn` that loop runs backwards, and so begins with what is still in the cache.
+        In odd steps of a recurrence, panels run backwards, so the first are still in the cache.
         """
         row_block, first_tile, end_tile = self.tiles.locate(item)
         _, first_panel, end_panel = self.panels.locate(item)
 
         def each_panel() -> Iterator[Index]:
             for panel in loop(first_panel, end_panel):
-                yield select(turn % 2 > 0, first_panel + end_panel - 1 - panel, panel)
+                yield select(loop_step % 2 > 0, first_panel + end_panel - 1 - panel, panel)
 
         return (
             item // (self.tiles.blocks * self.panels.blocks),
@@ -66,7 +83,7 @@ class Partition(NamedTuple):
     row_blocks: int
     block_tiles: int
     cycles: float
-    pace: Pace | None
+    rate: PrefetchRate | None
 
 
 def partition(
@@ -77,37 +94,37 @@ def partition(
     formula: Formula,
     least_columns: int = 1,
 ) -> Partition:
-    """Blocks whose left rows, of `row_bytes` each, stay in the second cache beside a panel.
+    """Choose MC and NC, so that a block of A, of `row_bytes` a row, takes at most half of L2.
 
     `extents` are the matrices, rows, depth and columns. Few cores get few items, which is faster
-    and gives the same bits. Only if the epilogue's `formula` sums over blocks of rows must those
-    follow from the shapes alone.
+    and gives the same bits. But if the epilogue's `formula` reduces over rows, the row blocks
+    decide the order of its sums, so they must depend on the shapes alone.
     """
     target, (matrices, rows, depth, columns) = builder.target, extents
     width, weight_bytes = tile.vectors * target.lanes, 4 * depth * columns
     tiles, panels = divide_up(rows, tile.rows), divide_up(columns, width)
-    # With few rows, reading the panel from the second cache takes longer than the products.
-    cycles = matrices * panels * tile.vectors * max(rows, 4) * (depth / 2 + 4)
-    wanted = divide_up(item_count(cycles, 64), matrices)
+    results = matrices * panels * tile.vectors * max(rows, LOAD_BOUND_ROWS)
+    cycles = results * (depth / 2 + WRITEBACK_CYCLES)
+    wanted = divide_up(item_count(cycles, MOST_PARTS), matrices)
     if builder.loop_step is not None and tiles == 1:
-        # Sharing a loop's step costs a microsecond, so only if each thread's panels stay cached.
-        wanted = min(divide_up(weight_bytes, target.level2 // 2), 16)
+        # Sharing a recurrent step costs a microsecond. It pays only to keep panels in L2.
+        wanted = min(divide_up(weight_bytes, target.level2 // 2), MOST_STEP_ITEMS)
     useful, folds = divide_up(builder.enough_items, matrices), formula.folds and tiles > 1
     wanted = wanted if folds else min(wanted, useful)
     fitting = min(target.level2 // 2 // row_bytes, MOST_BLOCK_ROWS) // tile.rows
     fewest, most = divide_up(tiles, max(fitting, 1)), min(panels, divide_up(columns, least_columns))
-    # Split the side that is dearer to read, so that each thread reads only its part of it.
+    # Split the operand that has more bytes, so that each thread reads only its part of it.
     # Results count with the rows: the next kernel is likely to take them by rows.
     by_panels = weight_bytes > rows * (row_bytes + 4 * columns)
     if by_panels or weight_bytes > target.level2 // 2:
         fewest = max(fewest, min(1 if by_panels else 2, wanted))
         panel_blocks = min(most, divide_up(wanted, fewest))
-        is_odd = panel_blocks > 1 and panels in (3, 5, 7) and tiles > 3  # rows will even it out
+        is_odd = panel_blocks > 1 and panels in UNEVEN_PANELS and tiles > 3  # halve the rows too
         panel_blocks = panels if is_odd else _even(panel_blocks)
         is_cached = weight_bytes <= panel_blocks * target.level2 // 2 or panel_blocks == 1
         row_blocks = max(
             round_up(fewest, 2) if is_odd else fewest,
-            min(tiles // 2, min(wanted, 8) // panel_blocks) if is_cached else 1,
+            min(tiles // 2, min(wanted, MOST_SHARED_ITEMS) // panel_blocks) if is_cached else 1,
             1 if folds else min(rows // LEAST_BLOCK_ROWS, wanted // panel_blocks),
         )
     else:
@@ -121,12 +138,12 @@ def partition(
     periods = (1, row_blocks) if by_panels else (panel_blocks, 1)
     splits = zip((tiles, panels), (row_blocks, panel_blocks), periods, strict=True)
     blocking = Blocking(runtime(rows), tile.rows, *[Split(*map(runtime, s)) for s in splits])
-    # Only a loop finds its weights in the cache, and then only if they are small.
+    # Only a recurrence finds its weights in the cache, and then only if they are small.
     cached = 2 * target.level1 if builder.loop_step is None else target.level2 // 4
     streams = weight_bytes * matrices > cached and rows > 2
-    pace = Pace.over(width, tiles // row_blocks) if streams else None
+    rate = PrefetchRate.over(width, tiles // row_blocks) if streams else None
     items = matrices * row_blocks * panel_blocks
-    return Partition(blocking, items, row_blocks, tiles // row_blocks, cycles, pace)
+    return Partition(blocking, items, row_blocks, tiles // row_blocks, cycles, rate)
 
 
 def _even(count: int) -> int:

@@ -10,20 +10,20 @@ from lamina.backends.cpu.builder.calls import Builder
 from lamina.backends.cpu.codegen.control import dot, loop, unravel
 from lamina.backends.cpu.codegen.language import Index, Value, least
 from lamina.backends.cpu.kernels.elementwise import loops
-from lamina.backends.cpu.kernels.elementwise.formula import PRODUCED, Access, Patch, identity
+from lamina.backends.cpu.kernels.elementwise.formula import PRODUCED, Access, BoundFormula, identity
 from lamina.backends.cpu.kernels.gemm.blocking import Blocking, partition
 from lamina.backends.cpu.kernels.gemm.tile import (
-    Form,
-    Handover,
-    Pace,
+    PanelFormat,
     Panels,
+    PrefetchRate,
     TileShape,
-    ahead,
+    Writeback,
     fitting_heights,
     panels,
-    real_rows,
+    prefetch_streams,
     strided_rows,
     tallest_tile,
+    valid_rows,
 )
 from lamina.backends.cpu.kernels.native import Epilogue, Producer
 from lamina.ir.primitives.elementwise import broadcast_shapes
@@ -39,14 +39,14 @@ def matmul(
     depth: Index,
     shape: TileShape,
     blocking: Blocking,
-    pace: Pace | None,
-    epilogue: Patch,
+    rate: PrefetchRate | None,
+    epilogue: BoundFormula,
     pitches: tuple[Index, Index],
     limit: tuple[Index, Index] | None,
-    turn: Index,
+    loop_step: Index,
 ) -> None:
-    """`left @ right` for each matrix of `batch`. `pitches` number the epilogue's rows."""
-    matrix, row_block, first_row, end_row, each_panel = blocking.locate(item, turn)
+    """`left @ right` for each matrix of `batch`. `pitches` step through the epilogue's rows."""
+    matrix, row_block, first_row, end_row, each_panel = blocking.locate(item, loop_step)
     coordinates = unravel(matrix, batch)
     rows = left.start + dot(coordinates, left.blocks)
     part, base = matrix * blocking.tiles.blocks + row_block, matrix * pitches[0]
@@ -54,31 +54,31 @@ def matmul(
         end_row = least(end_row, limit[0] * limit[1] - base)
 
     def destinations(top: Index) -> Iterator[tuple[Index, Index]]:
-        for row in real_rows(shape, end_row - top, epilogue):
+        for row in valid_rows(shape, end_row - top, epilogue):
             yield row, base + (top + row) * pitches[1]
 
     for panel in each_panel():
         span = right.span(panel)
         weights = right.start + dot(coordinates, right_strides) + panel * right.panel
-        streams = ahead(weights + right.panel, pace)
-        handover = Handover(shape, epilogue, part, span)
+        streams = prefetch_streams(weights + right.panel, rate)
+        writeback = Writeback(shape, epilogue, part, span)
         for top in loop(first_row, end_row, shape.rows):
-            handover.expect(partial(destinations, top))
+            writeback.prefetch(partial(destinations, top))
             for fitted in fitting_heights(shape, end_row - top):
                 # Spare rows repeat the last, and are not stored.
                 starts = [rows + least(top + r, end_row - 1) * left.row for r in range(fitted.rows)]
                 scalars = strided_rows(starts, left.column)
                 for tile in right.tiles(panel, fitted):
                     tile.accumulate(depth, scalars, weights, right.step, streams)
-                    handover.take(tile)
-            handover.finish(partial(destinations, top))
+                    writeback.spill(tile)
+            writeback.finish(partial(destinations, top))
 
 
 @dataclass(frozen=True)
 class Product(Producer):
     """`MatMul`, with its right operand in `form`."""
 
-    form: Form
+    form: PanelFormat
 
     def infer(self, a: Tensor, b: Tensor) -> Spec:
         batch = broadcast_shapes(a.shape[:-2], b.shape[: -2 - self.form.packed])
@@ -90,7 +90,7 @@ class Product(Producer):
     def into(
         self, builder: Builder, a: Strided, b: Strided, sink: Strided, description: str
     ) -> None:
-        """Write the products to [matrices, rows, columns] that lie at any distances."""
+        """Write the products to a strided `sink` of [matrices, rows, columns], with no epilogue."""
         flat = sink._replace(shape=(sink.size, self.form.columns), strides=(1, 1))
         plain = Epilogue(identity(PRODUCED, sink.dtype), [], [flat])
         self._launch(builder, a, b, plain, description, sink.strides[:2])
@@ -117,7 +117,7 @@ class Product(Producer):
         work = partition(builder, shape, extents, 4 * depth, epilogue.formula)
         live = epilogue.sinks[0].live
         row, column = map(builder.sized, a.strides[-2:])
-        with epilogue.bound(builder, count * work.row_blocks) as patch:
+        with epilogue.bound(builder, count * work.row_blocks) as bound:
             builder.launch(
                 matmul,
                 description,
@@ -128,12 +128,13 @@ class Product(Producer):
                 right=right,
                 right_strides=tuple(map(runtime, matrices.broadcast(batch).strides)),
                 batch=tuple(map(runtime, batch)),
-                depth=builder.sized(depth) if a.strides[-1] == 1 else runtime(depth),  # a batch
+                # The depth of a transposed A is a batch size, so it is not compiled in.
+                depth=builder.sized(depth) if a.strides[-1] == 1 else runtime(depth),
                 shape=shape,
                 blocking=work.blocking,
-                pace=work.pace if self.form.packed else None,
-                epilogue=patch,
+                rate=work.rate if self.form.packed else None,
+                epilogue=bound,
                 pitches=pitches,
                 limit=live and live.limit(count * rows),
-                turn=builder.loop_step or runtime(0),
+                loop_step=builder.loop_step or runtime(0),
             )

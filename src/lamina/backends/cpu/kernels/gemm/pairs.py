@@ -32,27 +32,27 @@ from lamina.backends.cpu.codegen.language import (
     vector_lanes,
     zeros,
 )
-from lamina.backends.cpu.kernels.elementwise.formula import Patch
+from lamina.backends.cpu.kernels.elementwise.formula import BoundFormula
 from lamina.backends.cpu.kernels.gemm.blocking import Blocking, partition
 from lamina.backends.cpu.kernels.gemm.tile import (
-    Form,
-    Handover,
-    Pace,
     Pack,
+    PanelFormat,
     Panels,
-    Stream,
+    PrefetchRate,
+    PrefetchStream,
     Tile,
     TileShape,
-    ahead,
+    Writeback,
     fitting_heights,
     panels,
-    real_rows,
+    prefetch_streams,
     strided_rows,
+    valid_rows,
 )
 from lamina.backends.cpu.kernels.geometry import (
     POINT,
+    Coords,
     Images,
-    Place,
     Sweep,
     as_images,
     images,
@@ -72,8 +72,8 @@ from lamina.ir.tensor import Spec, Tensor
 from lamina.rounding import divide_up, round_up
 
 SHAPE = TileShape(8, 2)
-EXTRA, LENGTH = range(2)
-"""What follows a balanced row or column: its term of the identity, and its former length.
+CORRECTION, LENGTH = range(2)
+"""The two values after a balanced row or column: its term of the identity, and its old length.
 
 A row or column that cannot be balanced keeps its values, and has NaN for its term.
 """
@@ -81,13 +81,29 @@ SQUARES = 1e-30, 1e30
 """The squared lengths that float32 can balance."""
 ROW_FLOOR, COLUMN_FLOOR = 2.0**-4, 2.0**-9
 """How far the largest result of a tile's row or column may fall below that of random vectors."""
+TINY_WEIGHT = 2.0**-20  # a weight this far below its column's RMS counts as a zero
+PEAKEDNESS = 4  # a column whose RMS is this many times its mean size has dominant weights
+TINY_LANE = 2.0**-18  # if one lane has less of a row's squared length, the row has outliers
+
+# Costs, where a plain product's is 1. Each overhead is divided by the extents that amortise it.
+PAIRED_COST = 0.77  # two thirds of the multiplications, and the additions beside them
+BALANCE_ROW = 8  # copying and scaling an element of A, once for all columns
+FINISH_ROW = 1500  # the horizontal sums and the scale of a row, once for its depth and columns
+CHECK_RESULT = 5  # correcting, checking and rescaling a result, once for its depth
+BALANCE_COLUMN = 40  # an element of B that is not prepared ahead, once for all rows
+BREAK_EVEN = 0.95  # a smaller gain is within the error of this estimate
+LEAST_ROWS = 32  # with fewer, reading the weights takes the time, and not the multiplications
+MOST_DEPTH = 2304  # a panel, and a block of copied rows, must stay in L2
+LEAST_COLUMNS = 192  # of an item, which balances its rows for itself
 
 
 def is_profitable(target: Target, rows: int, depth: int, columns: int, fixed: bool) -> bool:
     """Whether the products save clearly more than balancing and checking cost."""
-    overhead = 8 / columns + 1500 / (depth * columns) + 5 / depth + (0 if fixed else 40 / rows)
+    overhead = BALANCE_ROW / columns + FINISH_ROW / (depth * columns) + CHECK_RESULT / depth
+    overhead += 0 if fixed else BALANCE_COLUMN / rows
     waste = round_up(columns, SHAPE.vectors * target.lanes) / round_up(columns, target.lanes)
-    return target.adders and rows >= 32 and depth <= 2304 and (0.77 + overhead) * waste < 0.95
+    fits = target.adders and rows >= LEAST_ROWS and depth <= MOST_DEPTH
+    return fits and (PAIRED_COST + overhead) * waste < BREAK_EVEN
 
 
 def balanced_panels(target: Target, matrix: Tensor) -> Tensor:
@@ -95,10 +111,10 @@ def balanced_panels(target: Target, matrix: Tensor) -> Tensor:
     (depth, columns), width, third = matrix.shape, SHAPE.vectors * target.lanes, len(matrix) // 3
     square = (matrix * matrix).sum(0, keepdims=True)
     sizes, typical = abs(matrix), apply("sqrt", square / depth)
-    # Pairs round in proportion to a whole row times a whole column. That would show where zeros
-    # shield a result from large inputs or from large weights, and where whole numbers are exact.
-    is_even = (sizes.min(0, keepdims=True) > typical * 2.0**-20) & (
-        sizes.mean(0, keepdims=True) > typical / 4
+    # The rounding error of pairs grows with the whole row and column. So columns with tiny or
+    # dominant weights, or only whole numbers, are left to the plain product, which is more exact.
+    is_even = (sizes.min(0, keepdims=True) > typical * TINY_WEIGHT) & (
+        sizes.mean(0, keepdims=True) > typical / PEAKEDNESS
     )
     is_fractional = (apply("rint", matrix) != matrix).any(0, keepdims=True)
     is_regular = (square > SQUARES[0]) & (square < SQUARES[1]) & is_even & is_fractional
@@ -107,28 +123,28 @@ def balanced_panels(target: Target, matrix: Tensor) -> Tensor:
     signs = np.ones((depth, 1), np.float32)
     signs[third + 1 : 2 * third : 2] = -1
     unit = matrix * (1 / length) * constant(signs)
-    extra = (unit[:third] * unit[third : 2 * third]).sum(0, keepdims=True)
-    notes = where(is_regular | is_zero, extra, math.nan), where(is_zero, 0, length)
-    whole = pad(Concatenate(0)(unit, *notes), ((0, 0), (0, -columns % width)))
+    correction = (unit[:third] * unit[third : 2 * third]).sum(0, keepdims=True)
+    trailer = where(is_regular | is_zero, correction, math.nan), where(is_zero, 0, length)
+    whole = pad(Concatenate(0)(unit, *trailer), ((0, 0), (0, -columns % width)))
     packed: Tensor = Pack(width)(whole)
     return packed
 
 
 def _gather(
-    source: Images, sweeps: Sequence[Sweep], outside: Pointer, place: Place, row: Pointer
+    source: Images, sweeps: Sequence[Sweep], outside: Pointer, coords: Coords, row: Pointer
 ) -> Value:
-    """Copy the window at `place` to `row`. Returns its squared length, or inf if outliers rule."""
+    """Copy the window at `coords` to `row`. Returns its squared length, or inf for outliers."""
     squares = [Variable(zeros()) for _ in range(4)]
-    for tap, pixel in window_pixels(source, sweeps, place, outside):
+    for tap, pixel in window_pixels(source, sweeps, coords, outside):
         for bundle in bundles(source.channels, len(squares)):
             for (channel, count), total in zip(bundle, squares, strict=False):
                 values = (pixel + channel).load(count)
                 (row + tap * source.channels + channel).store(values)
                 total.value = fma(values, values, total.value)
-    shares = functools.reduce(operator.add, [total.value for total in squares])
-    square = shares.folded(operator.add)
-    is_lopsided = ((shares > 0) & (shares < square * 2.0**-18)).any()
-    found: Value = select(is_lopsided, math.inf, square)
+    per_lane = functools.reduce(operator.add, [total.value for total in squares])
+    square = per_lane.folded(operator.add)
+    has_outliers = ((per_lane > 0) & (per_lane < square * TINY_LANE)).any()
+    found: Value = select(has_outliers, math.inf, square)
     return found
 
 
@@ -137,16 +153,16 @@ def _balance(row: Pointer, depth: int, square: Value) -> None:
     # The nearest power of two, which scales exactly: halve the exponent of the square.
     exponent = (((square + square).view(np.int32) >> 23) + 127) >> 1
     length = select(is_regular, (exponent << 23).view(FLOAT), 1)
-    scale, extra = 1.0 / length, Variable(zeros())
+    scale, correction = 1.0 / length, Variable(zeros())
     signed = (1 - (lane_numbers(np.int32) & 1) * 2).astype(FLOAT) * scale
     for at, count in vectors(third):
         first, second = (row + at).load(count) * scale, (row + third + at).load(count) * signed
         (row + at).store(first, count)
         (row + third + at).store(second, count)
-        extra.value = fma(first, second, extra.value)
+        correction.value = fma(first, second, correction.value)
     for at, count in vectors(depth - 2 * third):
         (row + 2 * third + at).store((row + 2 * third + at).load(count) * scale, count)
-    row[depth + EXTRA] = select(is_regular, extra.value.folded(operator.add), math.nan)
+    row[depth + CORRECTION] = select(is_regular, correction.value.folded(operator.add), math.nan)
     row[depth + LENGTH] = length
 
 
@@ -155,39 +171,41 @@ def _multiply(
     rows: list[Pointer],
     panel: Pointer,
     depth: int,
-    streams: list[Stream],
-    handover: Handover,
+    streams: list[PrefetchStream],
+    writeback: Writeback,
 ) -> None:
     lanes, third = vector_lanes(), depth // 3
     width = shape.vectors * lanes
 
-    def of_columns(note: int) -> list[Value]:
-        return [(panel + (depth + note) * width + at).load() for at in range(0, width, lanes)]
+    def of_columns(field: int) -> list[Value]:
+        return [(panel + (depth + field) * width + at).load() for at in range(0, width, lanes)]
 
-    def hand_over(tile: Tile) -> None:
+    def write_back(tile: Tile) -> None:
         lengths = of_columns(LENGTH)
         tile.update(lambda row, vector, total: total * rows[row][depth + LENGTH] * lengths[vector])
-        handover.take(tile)
+        writeback.spill(tile)
 
     is_done = Variable(literal(0, BOOL))
     if shape.rows >= 4:
-        probe = functools.reduce(operator.add, [*(r[depth] for r in rows), *of_columns(EXTRA)])
-        with when(~probe.differs(probe).any()):
+        checksum = functools.reduce(
+            operator.add, [*(r[depth] for r in rows), *of_columns(CORRECTION)]
+        )
+        with when(~checksum.differs(checksum).any()):
             tile = Tile(shape)
             tile.accumulate_pairs(third, rows, panel, width, streams)
             rest = strided_rows([row + 3 * third for row in rows], 1)
             tile.accumulate(depth % 3, rest, panel + 3 * third * width, width)
-            extras = of_columns(EXTRA)
-            tile.update(lambda row, vector, total: total - (extras[vector] + rows[row][depth]))
-            is_done.value = _stands_out(tile, rows, depth, of_columns(LENGTH))
-            hand_over(tile)
+            corrections = of_columns(CORRECTION)
+            tile.update(lambda row, vector, total: total - (corrections[vector] + rows[row][depth]))
+            is_done.value = _is_accurate(tile, rows, depth, of_columns(LENGTH))
+            write_back(tile)
     with when(~is_done.value):
         tile = Tile(shape)
         tile.accumulate(depth, strided_rows(rows, 1), panel, width, streams)
-        hand_over(tile)
+        write_back(tile)
 
 
-def _stands_out(tile: Tile, rows: list[Pointer], depth: int, lengths: list[Value]) -> Value:
+def _is_accurate(tile: Tile, rows: list[Pointer], depth: int, lengths: list[Value]) -> Value:
     """Whether each row and each column has a result that is far above the rounding error."""
 
     def larger(a: Value, b: Value) -> Value:
@@ -195,15 +213,15 @@ def _stands_out(tile: Tile, rows: list[Pointer], depth: int, lengths: list[Value
         return found
 
     sizes, count, typical = [abs(total) for _, _, total in tile], tile.shape.vectors, depth**-0.5
-    verdicts = []
+    checks = []
     for number, row in enumerate(rows):
-        floor = fma(abs(row[depth + EXTRA]), ROW_FLOOR / 16 / typical, ROW_FLOOR * typical)
+        floor = fma(abs(row[depth + CORRECTION]), ROW_FLOOR / 16 / typical, ROW_FLOOR * typical)
         largest = functools.reduce(larger, sizes[number * count : (number + 1) * count])
-        verdicts.append((largest >= floor).any())
+        checks.append((largest >= floor).any())
     for vector, length in enumerate(lengths):
         largest = functools.reduce(larger, sizes[vector::count])
-        verdicts.append(~((largest < COLUMN_FLOOR * typical) & (length > 0)).any())
-    return functools.reduce(operator.and_, verdicts)
+        checks.append(~((largest < COLUMN_FLOOR * typical) & (length > 0)).any())
+    return functools.reduce(operator.and_, checks)
 
 
 def paired_convolution(
@@ -214,15 +232,15 @@ def paired_convolution(
     depth: int,
     weights: Panels,
     blocking: Blocking,
-    pace: Pace | None,
-    epilogue: Patch,
+    rate: PrefetchRate | None,
+    epilogue: BoundFormula,
 ) -> None:
     _, row_block, first, end, each_panel = blocking.locate(item)
-    stride = (round_up(depth + 2, 16)) | 16
-    for pixel, place in counting(first, end, [0, *(axis.outputs for axis in sweeps)]):
+    stride = round_up(depth + 2, 16) | 16  # an odd number of cache lines avoids set conflicts
+    for pixel, coords in counting(first, end, [0, *(axis.outputs for axis in sweeps)]):
         row = scratch() + (pixel - first) * stride
-        row[depth + LENGTH] = _gather(source, sweeps, outside, place, row)
-    for index in loop(0, end - first):  # a loop of its own, so that no row waits for its square
+        row[depth + LENGTH] = _gather(source, sweeps, outside, coords, row)
+    for index in loop(0, end - first):  # a second loop, so that the horizontal sums overlap
         row = scratch() + index * stride
         _balance(row, depth, row[depth + LENGTH])
     for spare in loop(end - first, divide_up(end - first, SHAPE.rows) * SHAPE.rows):
@@ -231,25 +249,25 @@ def paired_convolution(
             (row + at).store((row + (at - stride)).load())
 
     def destinations(top: Index) -> Iterator[tuple[Index, Index]]:
-        for row in real_rows(SHAPE, end - top, epilogue):
+        for row in valid_rows(SHAPE, end - top, epilogue):
             yield row, top + row
 
     for number in each_panel():
         panel = weights.start + number * weights.panel
-        streams = ahead(panel + weights.panel, pace)
-        handover = Handover(SHAPE, epilogue, row_block, weights.span(number))
+        streams = prefetch_streams(panel + weights.panel, rate)
+        writeback = Writeback(SHAPE, epilogue, row_block, weights.span(number))
         for top in loop(first, end, SHAPE.rows):
-            handover.expect(partial(destinations, top))
+            writeback.prefetch(partial(destinations, top))
             for shape in fitting_heights(SHAPE, end - top):
                 start = scratch() + (top - first) * stride
                 rows = [start + row * stride for row in range(shape.rows)]
-                _multiply(shape, rows, panel, depth, streams, handover)
-            handover.finish(partial(destinations, top))
+                _multiply(shape, rows, panel, depth, streams, writeback)
+            writeback.finish(partial(destinations, top))
 
 
 @dataclass(frozen=True)
 class PairedConvolution(Producer):
-    """Takes images and `balanced_panels`. With windows of one cell, it takes any rows."""
+    """Takes images and `balanced_panels`. With 1×1 windows, it takes a matrix of any rank."""
 
     windows: Windows
     columns: int
@@ -261,11 +279,10 @@ class PairedConvolution(Producer):
         x = as_images(builder, x, self.windows)
         count, height, width, _ = slid_shape(self.windows, x.shape, 0)
         rows, depth = count * height * width, weights.shape[1] - 2
-        # An item balances its rows for itself, so it takes several panels at once.
         extents = (1, rows, depth, self.columns)
-        work = partition(builder, SHAPE, extents, 4 * depth, epilogue.formula, least_columns=192)
-        right, _ = panels(builder, weights, Form(self.columns, SHAPE.vectors, True))
-        with epilogue.bound(builder, work.row_blocks) as patch:
+        work = partition(builder, SHAPE, extents, 4 * depth, epilogue.formula, LEAST_COLUMNS)
+        right, _ = panels(builder, weights, PanelFormat(self.columns, SHAPE.vectors, True))
+        with epilogue.bound(builder, work.row_blocks) as bound:
             builder.launch(
                 paired_convolution,
                 epilogue.after("paired matmul" if self.windows == POINT else "paired convolution"),
@@ -278,6 +295,6 @@ class PairedConvolution(Producer):
                 depth=depth,
                 weights=right,
                 blocking=work.blocking,
-                pace=work.pace and Pace.over(3 * right.width, work.block_tiles, lines=2),
-                epilogue=patch,
+                rate=work.rate and PrefetchRate.over(3 * right.width, work.block_tiles, lines=2),
+                epilogue=bound,
             )

@@ -1,4 +1,4 @@
-"""The register tile that every product is computed in, and the panels that feed it."""
+"""The micro-kernel: an MR × NR tile of sums in registers, and the packed panels that feed it."""
 
 import copy
 import itertools
@@ -29,7 +29,7 @@ from lamina.backends.cpu.codegen.language import (
     zeros,
 )
 from lamina.backends.cpu.kernels.elementwise import loops
-from lamina.backends.cpu.kernels.elementwise.formula import Patch
+from lamina.backends.cpu.kernels.elementwise.formula import BoundFormula
 from lamina.backends.cpu.kernels.geometry import within_block
 from lamina.backends.cpu.kernels.native import Native
 from lamina.backends.cpu.target import Target
@@ -42,9 +42,15 @@ IN_FLIGHT = 8
 UNROLLED = 4
 MOST_ROWS = 8
 """Each row needs an address register."""
+WRITEBACK_CYCLES = 4  # to move a vector of sums from the registers to the result
+LOADS_PER_FMA = 3  # how many loads cost as much as a multiply-add, since the two overlap
+EDGE_PENALTY = 0.4  # in multiply-adds a row: a narrower last panel is another code path
+SPILL_PENALTY = 1 / 8  # the same for each vector of a panel that does not stay in L2
 
 
 class TileShape(NamedTuple):
+    """MR is `rows`, and NR is `vectors` times the lanes."""
+
     rows: int
     vectors: int
 
@@ -59,15 +65,16 @@ def panel_vectors(target: Target, columns: int, depth: int) -> int:
 
     def panel_cost(rows: int, vectors: int) -> float:
         loads = (rows + vectors) / rows
-        return max(vectors, IN_FLIGHT / rows) + loads / 3 if vectors else 0
+        return max(vectors, IN_FLIGHT / rows) + loads / LOADS_PER_FMA if vectors else 0
 
     def cost(vectors: int) -> float:
         rows, (whole, rest) = _most_rows(target, vectors), divmod(needed, vectors)
-        spills = depth * vectors * target.lanes * 4 > target.level2 * 5 // 8
-        work = whole * panel_cost(rows, vectors) + (rest and panel_cost(rows, rest) + 0.4)
-        return float(work + spills * needed * vectors / 8)
+        spills = depth * vectors * target.lanes * 4 > target.resident
+        work = whole * panel_cost(rows, vectors) + (rest and panel_cost(rows, rest) + EDGE_PENALTY)
+        return float(work + spills * needed * vectors * SPILL_PENALTY)
 
-    return min(range(1, min(needed, target.registers // 6) + 1), key=cost)
+    widest = target.registers // 6  # leaves registers for four rows of sums, and their operands
+    return min(range(1, min(needed, widest) + 1), key=cost)
 
 
 def tallest_tile(target: Target, vectors: int) -> TileShape:
@@ -79,19 +86,19 @@ def tile_shape(target: Target, rows: int, vectors: int) -> TileShape:
 
     def cost(height: int) -> float:
         step = max(height * vectors, IN_FLIGHT) + vectors / 2
-        return math.ceil(rows / height) * step + height * 1e-3
+        return math.ceil(rows / height) * step + height * 1e-3  # ties go to the shorter
 
     return TileShape(min(range(1, _most_rows(target, vectors) + 1), key=cost), vectors)
 
 
-class Stream:
-    """Memory that is fetched ahead, a little with each step, while the tile keeps the core busy.
+class PrefetchStream:
+    """Prefetches a range of memory, a little with each step, while the tile keeps the core busy.
 
-    It moves by `pace` bytes once in `period` steps, which must divide `UNROLLED`.
+    It moves by `rate` bytes once in `period` steps, which must divide `UNROLLED`.
     """
 
-    def __init__(self, start: Pointer, pace: Index, period: int = 1) -> None:
-        self._next, self._pace, self._period = Variable(start.view("uint8")), pace, period
+    def __init__(self, start: Pointer, rate: Index, period: int = 1) -> None:
+        self._next, self._pace, self._period = Variable(start.view("uint8")), rate, period
 
     def advance(self, step: int) -> None:
         if step % self._period == 0:
@@ -99,22 +106,22 @@ class Stream:
             self._next.value += self._pace
 
 
-class Pace(NamedTuple):
-    """How to fetch the next panel while this one is used: `lines` requests a step, `step` apart."""
+class PrefetchRate(NamedTuple):
+    """How fast to prefetch the next panel: `lines` requests for each step, `step` bytes apart."""
 
     lines: int
     step: Index
 
     @staticmethod
-    def over(panel_width: int, tiles: int, lines: int = 0) -> "Pace":
+    def over(panel_width: int, tiles: int, lines: int = 0) -> "PrefetchRate":
         """For a panel that serves `tiles` tiles."""
-        # By default enough for two tiles, so that their number is no key.
+        # By default enough for two tiles, so that the kernel's key does not depend on `tiles`.
         lines = lines or divide_up(2 * panel_width, 64)
-        return Pace(lines, runtime(min(64, divide_up(4 * panel_width, tiles * lines))))
+        return PrefetchRate(lines, runtime(min(64, divide_up(4 * panel_width, tiles * lines))))
 
 
-def ahead(start: Pointer, pace: Pace | None) -> list[Stream]:
-    return [] if pace is None else [Stream(start, pace.step)] * pace.lines
+def prefetch_streams(start: Pointer, rate: PrefetchRate | None) -> list[PrefetchStream]:
+    return [] if rate is None else [PrefetchStream(start, rate.step)] * rate.lines
 
 
 Rows: TypeAlias = Callable[[], Iterator[tuple[Index, Index]]]
@@ -126,8 +133,8 @@ class Tile:
 
     def __init__(self, shape: TileShape) -> None:
         self.shape = shape
-        # A small tile would wait for its own results, so alternate steps get their own sums.
-        banks = min(4, max(1, IN_FLIGHT // math.prod(shape)))
+        # A small tile would stall on multiply-add latency, so steps rotate among banks of sums.
+        banks = min(UNROLLED, max(1, IN_FLIGHT // math.prod(shape)))
         self._banks = [
             [[Variable(zeros()) for _ in range(shape.vectors)] for _ in range(shape.rows)]
             for _ in range(banks)
@@ -139,7 +146,7 @@ class Tile:
         left: Callable[[Index, int], Sequence[Pointer]],
         right: Pointer | Callable[[Index], Pointer],
         stride: Index,
-        streams: Sequence[Stream] = (),
+        streams: Sequence[PrefetchStream] = (),
     ) -> None:
         """Add `depth` outer products.
 
@@ -166,7 +173,7 @@ class Tile:
         rows: Sequence[Pointer],
         right: Pointer,
         stride: int,
-        streams: Sequence[Stream],
+        streams: Sequence[PrefetchStream],
     ) -> None:
         """Add `(a₀ + b₁)(a₁ + b₀) + a₂b₂`, whose operands lie a `third` of the depth apart."""
         starts = range(0, self.shape.vectors * vector_lanes(), vector_lanes())
@@ -215,28 +222,32 @@ class Tile:
             address.store(address.load() + total)
 
 
-class Handover:
-    """The way from tiles of up to `shape` to `width` columns of an epilogue.
+class Writeback:
+    """Passes the sums of tiles, of at most `shape`, through the epilogue to memory.
 
     The sums pass through the stack, so that the epilogue's code exists once and not per sum.
     """
 
     def __init__(
-        self, shape: TileShape, epilogue: Patch, part: Index, span: tuple[Index, Index, int | None]
+        self,
+        shape: TileShape,
+        epilogue: BoundFormula,
+        part: Index,
+        span: tuple[Index, Index, int | None],
     ) -> None:
         self._epilogue, self._part, self._span = epilogue, part, span
         self._stride = shape.vectors * vector_lanes()
         self._sums = local(shape.rows * self._stride)
         epilogue.begin(part, *span)
 
-    def expect(self, rows: Rows) -> None:
-        """Ask for the memory that `finish` will touch, so that it arrives during the products."""
+    def prefetch(self, rows: Rows) -> None:
+        """Prefetch the memory that `finish` will touch, so that it arrives during the products."""
         for _, destination in rows():
             for access in self._epilogue.streamed:
                 for offset in range(0, self._stride, 64 // access.start.dtype.itemsize):
                     access.at(destination, self._span[0] + offset).prefetch()
 
-    def take(self, tile: Tile) -> None:
+    def spill(self, tile: Tile) -> None:
         tile.store(self._sums, self._stride)
 
     def finish(self, rows: Rows) -> None:
@@ -247,14 +258,14 @@ class Handover:
                     finish(destination, (self._sums + offset + row * self._stride).load())
 
 
-def real_rows(shape: TileShape, rows: Index, epilogue: Patch) -> Iterator[Index]:
-    """Those of a tile, if `rows` are left."""
+def valid_rows(shape: TileShape, rows: Index, epilogue: BoundFormula) -> Iterator[Index]:
+    """The rows of a tile that exist, when the matrix has `rows` left."""
     block, extents = (shape.rows, 1), (least(rows, shape.rows), 1)
     return (row for row, _ in within_block(block, extents, 2 * epilogue.formula.cost))
 
 
 def fitting_heights(shape: TileShape, rows: Index) -> Iterator[TileShape]:
-    """`shape` or, in a branch each, a shorter one where it covers the `rows` left."""
+    """Emit one branch for each tile height. The shortest that covers `rows` runs."""
     heights = sorted({shape.rows, *(height for height in (1, 2, 4) if height < shape.rows)})
     for below, height in itertools.pairwise([0, *heights]):
         with when(as_value(least(rows, shape.rows) - (below + 1)).within(height - below)):
@@ -266,8 +277,8 @@ def strided_rows(rows: Sequence[Pointer], stride: Index) -> Callable[[Index, int
     return lambda base, offset: [row + base * stride + offset * stride for row in rows]
 
 
-class Form(NamedTuple):
-    """A right operand of `columns`, for tiles of `vectors`. If `packed` it is `Pack`'s result."""
+class PanelFormat(NamedTuple):
+    """A right operand's columns, its panel width in vectors, and whether `Pack` made it."""
 
     columns: int
     vectors: int
@@ -297,9 +308,10 @@ class Panels(NamedTuple):
         )
 
     def tiles(self, panel: Index, shape: TileShape) -> Iterator[Tile]:
-        """A tile of `shape` or, in a branch, a narrower one for a last panel that is not full."""
+        """A tile of `shape`. A last panel that is not full may get a branch with a narrower one."""
         rest = self.columns % self.width if isinstance(self.columns, int) else 0
         vectors = divide_up(rest, vector_lanes())
+        # A short tile is bound by latency, and would gain nothing from being narrower.
         is_narrow = 0 < vectors < shape.vectors and shape.rows > 4
         is_last = as_value(panel * self.width + self.width) > self.columns
         with when(not is_narrow or ~is_last):
@@ -309,8 +321,8 @@ class Panels(NamedTuple):
                 yield Tile(shape._replace(vectors=vectors))
 
 
-def panels(builder: Builder, matrix: Strided, form: Form) -> tuple[Panels, Strided]:
-    """`matrix` as panels, and what is left of it: its leading axes."""
+def panels(builder: Builder, matrix: Strided, form: PanelFormat) -> tuple[Panels, Strided]:
+    """`matrix` as panels, and a view of its batch axes."""
     columns, width, packed = form.columns, form.vectors * builder.target.lanes, form.packed
     if not packed and (matrix.buffer is None or (columns > 1 and matrix.strides[-1] != 1)):
         matrix = loops.copied(builder, matrix)
@@ -326,7 +338,7 @@ def panels(builder: Builder, matrix: Strided, form: Form) -> tuple[Panels, Strid
     return Panels(matrix.address, builder.sized(columns), width, *strides), leading
 
 
-def runs_down(matrix: Tensor) -> bool:
+def is_column_major(matrix: Tensor) -> bool:
     """Whether `matrix` is a transposed view whose rows are not contiguous."""
     operator = matrix.node.operator
     return (

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from lamina.backends.cpu.builder.buffers import Strided, runtime
-from lamina.backends.cpu.builder.calls import Builder, item_count, scratch
+from lamina.backends.cpu.builder.calls import MOST_PARTS, Builder, item_count, scratch
 from lamina.backends.cpu.codegen.control import (
     local,
     loop,
@@ -18,26 +18,26 @@ from lamina.backends.cpu.codegen.control import (
 from lamina.backends.cpu.codegen.language import Index, Pointer, Value, least, select, vector_lanes
 from lamina.backends.cpu.kernels.conv.winograd import stages
 from lamina.backends.cpu.kernels.conv.winograd.guard import UNSAFE, transform_input
-from lamina.backends.cpu.kernels.conv.winograd.phases import Phases
-from lamina.backends.cpu.kernels.conv.winograd.scheme import Scheme, sandwich, strided
+from lamina.backends.cpu.kernels.conv.winograd.polyphase import SpaceToDepth
+from lamina.backends.cpu.kernels.conv.winograd.scheme import Scheme, strided, transform_2d
 from lamina.backends.cpu.kernels.conv.winograd.tiles import Planes, Tiling, tile_count, tiling
 from lamina.backends.cpu.kernels.elementwise import loops
-from lamina.backends.cpu.kernels.elementwise.formula import Patch
+from lamina.backends.cpu.kernels.elementwise.formula import BoundFormula
 from lamina.backends.cpu.kernels.gemm import matmul
 from lamina.backends.cpu.kernels.gemm.blocking import Split
 from lamina.backends.cpu.kernels.gemm.tile import (
-    Form,
-    Pace,
+    PanelFormat,
     Panels,
-    Stream,
+    PrefetchRate,
+    PrefetchStream,
     Tile,
     TileShape,
-    ahead,
     panels,
+    prefetch_streams,
     strided_rows,
     tallest_tile,
 )
-from lamina.backends.cpu.kernels.geometry import Place, within_block
+from lamina.backends.cpu.kernels.geometry import Coords, within_block
 from lamina.backends.cpu.kernels.native import Epilogue, Native, Producer
 from lamina.backends.cpu.target import Target
 from lamina.ir.dtypes import FLOAT, INT
@@ -47,7 +47,11 @@ from lamina.ir.tensor import Shape, Spec, Tensor
 from lamina.rounding import divide_up, round_up
 
 BAND_PANELS = 2
-"""How many panels of large weights are transformed at a time: they then stay in the last cache."""
+"""How many panels of large weights are transformed at a time: they then stay in L3."""
+MOST_TILES = 48  # enough to amortise reading the weights; more would only crowd L2
+FEW_BLOCKS = 4  # fewer blocks than this cannot be split evenly
+WEIGHT_CYCLES = 4  # to compute and store a vector of transformed weights
+CHANNELS_PER_ITEM = 32  # of the weight transform
 
 
 class Filters(NamedTuple):
@@ -76,7 +80,7 @@ def transform_weights(
 ) -> None:
     """`U = G g Gᵀ`, written as [planes, panels, channels + 1, width].
 
-    The spare row keeps the planes from being a power of two apart, and so in one cache set.
+    The spare row keeps the planes from lying a power of two apart, which causes set conflicts.
     """
     stride = (channels + 1) * round_up(weights.columns, width)
     panel, band = unravel(item, [0, divide_up(channels, per_item)])
@@ -86,7 +90,7 @@ def transform_weights(
             source = weights.start + channel * weights.stride + panel * width + offset
             sink = planes + (panel * (channels + 1) + channel) * width + offset
             taps = strided(source, channels * weights.stride)
-            for plane, value in sandwich(scheme.weight_matrix, taps):
+            for plane, value in transform_2d(scheme.weight_matrix, taps):
                 (sink + plane * stride).store(value)
 
 
@@ -110,57 +114,57 @@ class WinogradWeights(Native):
         builder.launch(
             transform_weights,
             f"{self.scheme} weights",
-            panel_count * divide_up(channels, 32),
-            4 * planes.size / builder.target.lanes,
+            panel_count * divide_up(channels, CHANNELS_PER_ITEM),
+            WEIGHT_CYCLES * planes.size / builder.target.lanes,
             scheme=self.scheme,
             weights=weights,
             channels=channels,
-            per_item=32,
+            per_item=CHANNELS_PER_ITEM,
             width=self.width,
             planes=planes.address,
         )
 
 
 class Outputs(NamedTuple):
-    """What it takes to turn a tile's products into results."""
+    """The output transform and the epilogue, which turn a tile's products into results."""
 
     tiles: Tiling
-    phases: Phases
+    polyphase: SpaceToDepth
     weights: Filters
-    epilogue: Patch
+    epilogue: BoundFormula
 
     def finish(
         self,
-        place: Place,
+        coords: Coords,
         products: Pointer,
         stride: int,
-        verdict: Value,
+        mask: Value,
         part: Index,
         span: tuple[Index, Index, int | None],
     ) -> None:
         """`Aᵀ M A` for the columns in `span`, or for an unsafe tile its direct convolution."""
         tiles, (first, columns, tail), lanes = self.tiles, span, vector_lanes()
         step, matrix = tiles.scheme.outputs, tiles.scheme.output_matrix
-        (image, top, left), extents = place, tiles.outputs(place)
+        (image, top, left), extents = coords, tiles.outputs(coords)
         origin = (image * tiles.height + top) * tiles.width + left
         results = local(step * step * lanes)
         for offset, count in vectors(columns, tail=tail):
-            for pixel, value in sandwich(matrix, strided(products + offset, stride)):
+            for pixel, value in transform_2d(matrix, strided(products + offset, stride)):
                 (results + pixel * lanes).store(value)
-            with when(verdict.differs(0)):
-                with when(verdict.equals(UNSAFE)):
-                    self._convolve_directly(place, first + offset, results)
-                for output in set_bits(select(verdict.equals(UNSAFE), 0, verdict)):
+            with when(mask.differs(0)):
+                with when(mask.equals(UNSAFE)):
+                    self._convolve_directly(coords, first + offset, results)
+                for output in set_bits(select(mask.equals(UNSAFE), 0, mask)):
                     blank = results + output * lanes
                     blank.store(blank.load() * 0.0 + 0.0)  # a weight that is NaN still shows
             with self.epilogue.column(part, first + offset, count) as finish:
                 for y, x in within_block((step, step), extents, self.epilogue.formula.cost):
                     finish(origin + y * tiles.width + x, (results + (y * step + x) * lanes).load())
 
-    def _convolve_directly(self, place: Place, column: Index, results: Pointer) -> None:
-        """By the true taps: the zeros that fill up a cell's weights must not meet a NaN."""
-        (step, taps), weights, square = self.tiles.scheme, self.weights, self.tiles.read(place)
-        (size, stride), channels = self.phases, square.source.channels
+    def _convolve_directly(self, coords: Coords, column: Index, results: Pointer) -> None:
+        """Uses only the original taps, because the zeros that pad the weights could meet a NaN."""
+        (step, taps), weights, square = self.tiles.scheme, self.weights, self.tiles.read(coords)
+        (size, stride), channels = self.polyphase, square.source.channels
         depth = channels // stride**2
         for y in loop(0, step):
             tile = Tile(TileShape(step, 1))
@@ -178,8 +182,8 @@ class Outputs(NamedTuple):
                 tile.accumulate(depth, strided_rows(rows, 1), slab, weights.stride)
             tile.store(results + y * step * vector_lanes(), vector_lanes())
 
-    def streams(self, first: Index, end: Index, steps: Index) -> list[Stream]:
-        """What the epilogue of these tiles will touch, and the inputs of as many after them."""
+    def streams(self, first: Index, end: Index, steps: Index) -> list[PrefetchStream]:
+        """Prefetches what the epilogue of these tiles touches, and the next block's inputs."""
         tiles, source = self.tiles, self.tiles.source
         results = source._replace(height=tiles.height, width=tiles.width)
         return [
@@ -198,41 +202,41 @@ def winograd(
     plane_stride: int,
     shape: TileShape,
     capacity: int,
-    pace: Pace | None,
+    rate: PrefetchRate | None,
     total: Index,
     split: Split,
 ) -> None:
-    """All three stages on one block of tiles after another, while it stays in the second cache."""
+    """All three stages on one block of tiles after another, while it stays in L2."""
     tiles, columns = outputs.tiles, outputs.weights.columns
     scheme, channels = tiles.scheme, tiles.source.channels
     assert isinstance(channels, int)
-    inward, outward = Planes.holding(scheme, channels), Planes.holding(scheme, weights.width)
+    in_layout, out_layout = Planes.holding(scheme, channels), Planes.holding(scheme, weights.width)
     inputs = scratch()
-    products = inputs + capacity * inward.tile
-    verdicts, panel_count = local(capacity, INT), divide_up(columns, weights.width)
+    products = inputs + capacity * in_layout.tile
+    masks, panel_count = local(capacity, INT), divide_up(columns, weights.width)
     outputs.epilogue.begin(item, 0, columns, tail_of(columns))
     _, low, high = split.locate(item)  # in whole register tiles
     block = divide_up(high - low, divide_up(high - low, capacity // shape.rows)) * shape.rows
     last = least(high * shape.rows, total)
     for first in loop(low * shape.rows, last, block):
         end = least(first + block, last)
-        for index, place in tiles.places(first, end):
-            verdicts[index] = transform_input(tiles, place, inward.at(inputs, index), inward)
+        for index, coords in tiles.each_coords(first, end):
+            masks[index] = transform_input(tiles, coords, in_layout.at(inputs, index), in_layout)
         steps = divide_up(end - first, shape.rows) * (panel_count * scheme.planes * channels)
         images = outputs.streams(first, end, steps)
         for panel in loop(0, panel_count):
             for plane in loop(0, scheme.planes):
                 right = weights.start + plane * plane_stride + panel * weights.panel
-                streams = [*images, *ahead(right + plane_stride, pace)]
+                streams = [*images, *prefetch_streams(right + plane_stride, rate)]
                 for top in loop(0, end - first, shape.rows):  # spare rows hold leftovers, unused
-                    left = inward.at(inputs, top, plane)
-                    rows = strided_rows([inward.at(left, row) for row in range(shape.rows)], 1)
+                    left = in_layout.at(inputs, top, plane)
+                    rows = strided_rows([in_layout.at(left, row) for row in range(shape.rows)], 1)
                     for tile in weights.tiles(panel, shape):
                         tile.accumulate(channels, rows, right, weights.width, streams)
-                        tile.store(outward.at(products, top, plane), outward.tile)
-            for index, place in tiles.places(first, end):
-                sums, span = outward.at(products, index), weights.span(panel)
-                outputs.finish(place, sums, outward.plane, verdicts[index], item, span)
+                        tile.store(out_layout.at(products, top, plane), out_layout.tile)
+            for index, coords in tiles.each_coords(first, end):
+                sums, span = out_layout.at(products, index), weights.span(panel)
+                outputs.finish(coords, sums, out_layout.plane, masks[index], item, span)
 
 
 def output_stage(
@@ -240,21 +244,21 @@ def output_stage(
     outputs: Outputs,
     products: Pointer,
     layout: Planes,
-    verdicts: Pointer,
+    masks: Pointer,
     total: Index,
     per_item: Index,
 ) -> None:
     span = (0, outputs.weights.columns, tail_of(outputs.weights.columns))
     outputs.epilogue.begin(item, *span)
     first = item * per_item
-    for index, place in outputs.tiles.places(first, least(first + per_item, total)):
+    for index, coords in outputs.tiles.each_coords(first, least(first + per_item, total)):
         sums = products + (first + index) * layout.tile
-        outputs.finish(place, sums, layout.plane, verdicts[first + index], item, span)
+        outputs.finish(coords, sums, layout.plane, masks[first + index], item, span)
 
 
 def block_capacity(target: Target, scheme: Scheme, channels: int, width: int) -> int:
-    """How many tiles' inputs and products fit in the second cache, beside the passing weights."""
-    return min(48, target.level2 * 5 // 8 // (4 * scheme.planes * (channels + width)))
+    """How many tiles' inputs and products fit in L2, beside the passing weights."""
+    return min(MOST_TILES, target.resident // (4 * scheme.planes * (channels + width)))
 
 
 @dataclass(frozen=True)
@@ -265,7 +269,7 @@ class WinogradConvolution(Producer):
     """
 
     scheme: Scheme
-    phases: Phases
+    polyphase: SpaceToDepth
     windows: Windows
     columns: int
     staged: bool
@@ -276,7 +280,7 @@ class WinogradConvolution(Producer):
 
     def lower(self, builder: Builder, x: Strided, weights: Strided, *rest: Any) -> None:
         *planes, epilogue = rest
-        tiles = tiling(builder, self.scheme, x, self.windows, self.phases.whole)
+        tiles = tiling(builder, self.scheme, x, self.windows, self.polyphase.whole)
         total = tile_count(self.scheme, self.windows, x.shape)
         plain = filters(builder, weights, self.columns)
         if not self.staged:
@@ -291,7 +295,7 @@ class WinogradConvolution(Producer):
     def _bands(
         self, builder: Builder, weights: Filters, channels: int
     ) -> Iterator[tuple[range, Strided]]:
-        """Columns and their transformed weights, each in time for its products."""
+        """Columns and their transformed weights, each made just before its products."""
         for first in range(0, self.columns, BAND_PANELS * self.width):
             span = range(first, min(first + BAND_PANELS * self.width, self.columns))
             start = weights.start._replace(offset=weights.start.offset + 4 * first)
@@ -309,40 +313,35 @@ class WinogradConvolution(Producer):
         weights: Filters,
         epilogue: Epilogue,
     ) -> None:
-        target, count, channels, width = (
-            builder.target,
-            planes.shape[0],
-            planes.shape[2] - 1,
-            self.width,
-        )
+        target, width = builder.target, self.width
+        count, channels = planes.shape[0], planes.shape[2] - 1
         shape = tallest_tile(target, width // target.lanes)
-        capacity = (
-            max(1, block_capacity(target, self.scheme, channels, width) // shape.rows) * shape.rows
-        )
+        fitting = block_capacity(target, self.scheme, channels, width)
+        capacity = max(1, fitting // shape.rows) * shape.rows
         flops = 2 * count * total * channels * self.columns
         cycles = flops / 4 / target.lanes + stages.transform_cycles(
             builder, self.scheme, total, channels + self.columns
         )
         blocks = divide_up(total, capacity)
-        items = max(item_count(cycles, min(blocks, 64)), 2)
+        items = max(item_count(cycles, min(blocks, MOST_PARTS)), 2)
         units = divide_up(total, shape.rows)
-        items = min(items if blocks >= 4 * items else round_up(blocks, 2), units)
+        items = min(items if blocks >= FEW_BLOCKS * items else round_up(blocks, 2), units)
         block_units = min(units // items, capacity // shape.rows)
-        right, _ = panels(builder, planes, Form(self.columns, shape.vectors, True))
+        right, _ = panels(builder, planes, PanelFormat(self.columns, shape.vectors, True))
         streams = 4 * planes.size > target.level2 // 2
-        with epilogue.bound(builder, items) as patch:
+        with epilogue.bound(builder, items) as bound:
             builder.launch(
                 winograd,
                 epilogue.after(str(self.scheme)),
                 items,
                 cycles,
                 flops,
-                outputs=Outputs(tiles, self.phases, weights, patch),
+                outputs=Outputs(tiles, self.polyphase, weights, bound),
                 weights=right._replace(columns=self.columns),
                 plane_stride=planes.strides[0],
                 shape=shape,
                 capacity=capacity,
-                pace=Pace.over(width, block_units) if streams else None,
+                rate=PrefetchRate.over(width, block_units) if streams else None,
                 total=runtime(total),
                 split=Split(*map(runtime, (units, items, 1))),
             )
@@ -359,25 +358,25 @@ class WinogradConvolution(Producer):
         channels = tiles.source.channels
         assert isinstance(channels, int)
         inputs, layout = stages.empty_planes(self.scheme, total, channels)
-        verdicts = stages.transform_inputs(builder, tiles, total, inputs, layout, False)
+        masks = stages.transform_inputs(builder, tiles, total, inputs, layout, False)
         products, layout = stages.empty_planes(self.scheme, total, self.columns)
         for span, planes in bands:
             lanes = builder.target.narrowed(len(span)).lanes  # those that the product will use
-            product = matmul.Product(Form(len(span), self.width // lanes, True))
+            product = matmul.Product(PanelFormat(len(span), self.width // lanes, True))
             sink = products.sliced(along(products.shape, 2, span))
             product.into(builder, inputs, planes, sink, f"{self.scheme} products")
         cycles = stages.transform_cycles(builder, self.scheme, total, self.columns)
-        items, bounds = stages.share(cycles, total)
-        with epilogue.bound(builder, items) as patch:
+        items, bounds = stages.split_tiles(cycles, total)
+        with epilogue.bound(builder, items) as bound:
             builder.launch(
                 output_stage,
                 epilogue.after(f"{self.scheme} outputs"),
                 items,
                 cycles,
                 0,
-                outputs=Outputs(tiles, self.phases, weights, patch),
+                outputs=Outputs(tiles, self.polyphase, weights, bound),
                 products=products.address,
                 layout=layout,
-                verdicts=verdicts.address,
+                masks=masks.address,
                 **bounds,
             )

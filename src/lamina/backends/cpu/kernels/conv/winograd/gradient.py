@@ -29,25 +29,25 @@ from lamina.backends.cpu.codegen.language import (
 )
 from lamina.backends.cpu.kernels.conv.winograd import stages
 from lamina.backends.cpu.kernels.conv.winograd.guard import CotangentGuard
-from lamina.backends.cpu.kernels.conv.winograd.scheme import Scheme, sandwich, strided
+from lamina.backends.cpu.kernels.conv.winograd.scheme import Scheme, strided, transform_2d
 from lamina.backends.cpu.kernels.conv.winograd.tiles import (
     BAND,
+    InputTile,
     Planes,
-    Square,
     Tiling,
     tile_count,
     tiling,
 )
 from lamina.backends.cpu.kernels.elementwise.formula import Access
 from lamina.backends.cpu.kernels.gemm.tile import (
-    Stream,
+    PrefetchStream,
     Tile,
     TileShape,
     panel_vectors,
     strided_rows,
     tile_shape,
 )
-from lamina.backends.cpu.kernels.geometry import Images, Place, images, padding
+from lamina.backends.cpu.kernels.geometry import Coords, Images, images, padding
 from lamina.backends.cpu.kernels.native import Native
 from lamina.ir.dtypes import BOOL
 from lamina.ir.primitives.windows import Windows
@@ -67,13 +67,13 @@ class Operands(NamedTuple):
 
     @property
     def channels(self) -> tuple[int, int]:
-        inward, outward = self.tiles.source.channels, self.cotangent.channels
-        assert isinstance(inward, int) and isinstance(outward, int)
-        return inward, outward
+        inputs, outputs = self.tiles.source.channels, self.cotangent.channels
+        assert isinstance(inputs, int) and isinstance(outputs, int)
+        return inputs, outputs
 
-    def slopes(self, place: Place) -> Square:
+    def cotangents(self, coords: Coords) -> InputTile:
         """The cotangents of a tile's outputs."""
-        return Square(self.cotangent, *place, self.padding)
+        return InputTile(self.cotangent, *coords, self.padding)
 
     def write(self, sums: "Sums", rows: Span, columns: Span, gradient: Pointer) -> None:
         """`Gᵀ sums G`, for the input channels in `rows` and the outputs in `columns`."""
@@ -82,30 +82,30 @@ class Operands(NamedTuple):
             for column, count in vectors(columns.size, tail=tail_of(outputs)):
                 planes = strided(sums.layout.at(sums.start, row, 0, column), sums.layout.plane)
                 sink = gradient + (rows.first + row) * outputs + columns.first + column
-                for tap, value in sandwich(matrix, planes):
+                for tap, value in transform_2d(matrix, planes):
                     (sink + tap * channels * outputs).store(value, count)
 
     def add_directly(
-        self, place: Place, verdict: Value, rows: Span, columns: Span, gradient: Pointer
+        self, coords: Coords, mask: Value, rows: Span, columns: Span, gradient: Pointer
     ) -> None:
-        """Add the shares of the outputs in `verdict`, which the planes leave out."""
+        """Add the contributions of the outputs in `mask`, which the planes leave out."""
         tiles, taps, (channels, outputs) = self.tiles, self.tiles.scheme.taps, self.channels
-        square, (image, top, left) = tiles.read(place), place
-        height, width = tiles.outputs(place)
+        square, (image, top, left) = tiles.read(coords), coords
+        height, width = tiles.outputs(coords)
         for _, (i, j, y, x) in counting(0, taps * taps * height * width, [0, taps, height, width]):
-            with when((verdict >> y * tiles.scheme.outputs + x & 1).differs(0)):
+            with when((mask >> y * tiles.scheme.outputs + x & 1).differs(0)):
                 (pixel,) = square.pixels([y + i], [x + j])
-                slopes = self.cotangent.at(image, top + y, left + x) + columns.first
+                dy = self.cotangent.at(image, top + y, left + x) + columns.first
                 tap = gradient + (i * taps + j) * channels * outputs + columns.first
                 for channel in loop(rows.first, rows.first + rows.size):
                     line = tap + channel * outputs
                     for column, count in vectors(columns.size, tail=tail_of(outputs)):
-                        slope, cell = (slopes + column).load(count), line + column
-                        cell.store(fma(pixel[channel], slope, cell.load(count)), count)
+                        factor, cell = (dy + column).load(count), line + column
+                        cell.store(fma(pixel[channel], factor, cell.load(count)), count)
 
 
 class Sums:
-    """`Σ V ⊙ A dy Aᵀ` in scratch memory. Each input channel has its planes where a tile would."""
+    """`Σ V ⊙ A dy Aᵀ` in scratch memory. Input channels take the place of tiles in its layout."""
 
     def __init__(self, scheme: Scheme, shape: TileShape, channels: int, columns: int) -> None:
         self.shape, self.width = shape, shape.vectors * vector_lanes()
@@ -120,16 +120,16 @@ class Sums:
         plane: Index,
         tiles: Index,
         inputs: Access,
-        slopes: Access,
+        dy: Access,
         extents: tuple[Index, Index],
-        streams: Sequence[Stream],
+        streams: Sequence[PrefetchStream],
     ) -> None:
         """Add the products of one plane, whose operands have a row for each of `tiles`."""
         for column in loop(0, extents[1], self.width):
             for top in loop(0, extents[0], self.shape.rows):
                 left, tile = inputs.start + top, Tile(self.shape)
                 rows = strided_rows([left + row for row in range(self.shape.rows)], inputs.row)
-                tile.accumulate(tiles, rows, slopes.start + column, slopes.row, streams)
+                tile.accumulate(tiles, rows, dy.start + column, dy.row, streams)
                 tile.add_to(self.layout.at(self.start, top, plane, column), self.layout.tile)
 
     def passes(self, channels: Index, columns: Index) -> Index:
@@ -152,24 +152,26 @@ def winograd_gradient(
     per_item: Index,
     gradient: Pointer,
 ) -> None:
-    """One part of the gradient, from blocks of tiles that stay in the second cache."""
+    """One part of the gradient, from blocks of tiles that stay in L2."""
     tiles, (channels, columns) = operands.tiles, operands.channels
     scheme, everything = tiles.scheme, (Span(0, channels), Span(0, columns))
     sums, weights = Sums(scheme, shape, channels, columns), scheme.taps**2 * channels * columns
-    inward, outward = Planes.holding(scheme, channels), sums.layout
+    in_layout, out_layout = Planes.holding(scheme, channels), sums.layout
     inputs = sums.end
-    slopes = inward.at(inputs, block)
-    direct, unsafe = outward.at(slopes, block), Variable(literal(0, BOOL))
+    dy = in_layout.at(inputs, block)
+    direct, unsafe = out_layout.at(dy, block), Variable(literal(0, BOOL))
     _clear(direct, weights)
     last, guard = least((item + 1) * per_item, total), CotangentGuard(tiles)
     for first in loop(item * per_item, last, block):
         end = least(first + block, last)
-        for index, place in tiles.places(first, end):
-            verdict = stages.transform_for_gradient(tiles, place, inward.at(inputs, index), inward)
-            planes = outward.at(slopes, index)
-            verdict |= guard.transform(operands.slopes(place), place, planes, outward)
-            with when(verdict.differs(0)):
-                operands.add_directly(place, verdict, *everything, direct)
+        for index, coords in tiles.each_coords(first, end):
+            mask = stages.transform_for_gradient(
+                tiles, coords, in_layout.at(inputs, index), in_layout
+            )
+            planes = out_layout.at(dy, index)
+            mask |= guard.transform(operands.cotangents(coords), coords, planes, out_layout)
+            with when(mask.differs(0)):
+                operands.add_directly(coords, mask, *everything, direct)
                 unsafe.value = literal(1, BOOL)
         steps = scheme.planes * sums.passes(channels, columns) * (end - first)
         streams = [
@@ -177,8 +179,8 @@ def winograd_gradient(
             for images in (tiles.source, operands.cotangent)
         ]
         for plane in loop(0, scheme.planes):
-            left = Access(inward.at(inputs, 0, plane), inward.tile, 1)
-            right = Access(outward.at(slopes, 0, plane), outward.tile, 1)
+            left = Access(in_layout.at(inputs, 0, plane), in_layout.tile, 1)
+            right = Access(out_layout.at(dy, 0, plane), out_layout.tile, 1)
             sums.add(plane, end - first, left, right, (channels, columns), streams)
     part = gradient + item * weights
     operands.write(sums, *everything, part)
@@ -193,18 +195,19 @@ def cotangent_stage(
     operands: Operands,
     planes: Pointer,
     layout: Planes,
-    verdicts: Pointer,
+    masks: Pointer,
     total: Index,
     per_item: Index,
 ) -> None:
     first, guard = item * per_item, CotangentGuard(operands.tiles)
-    for index, place in operands.tiles.places(first, least(first + per_item, total)):
+    for index, coords in operands.tiles.each_coords(first, least(first + per_item, total)):
         tile = layout.at(planes, first + index)
-        verdicts[first + index] |= guard.transform(operands.slopes(place), place, tile, layout)
+        masks[first + index] |= guard.transform(operands.cotangents(coords), coords, tile, layout)
 
 
 CHUNK = 64
-"""How many tiles of a band are multiplied at once: both operands then fit in the first cache."""
+"""How many tiles of a band are multiplied at once: both operands then fit in L1."""
+LEAST_BLOCK = 16  # tiles; with fewer, adding to the sums in memory would outweigh the products
 
 
 def gradient_stage(
@@ -212,9 +215,9 @@ def gradient_stage(
     operands: Operands,
     shape: TileShape,
     inputs: Pointer,
-    slopes: Pointer,
+    dy: Pointer,
     layout: Planes,
-    verdicts: Pointer,
+    masks: Pointer,
     total: Index,
     per_part: Index,
     gradient: Pointer,
@@ -228,22 +231,22 @@ def gradient_stage(
     )
     sums = Sums(scheme, shape, BAND, BAND)
     first, last = part * per_part, least((part + 1) * per_part, total)
-    pace = min(64, divide_up(4 * BAND, sums.passes(BAND, BAND)))
+    rate = min(64, divide_up(4 * BAND, sums.passes(BAND, BAND)))
     for plane in loop(0, scheme.planes):
         for tile in loop(first, last, CHUNK):
-            starts = [(inputs, rows.first), (slopes, columns.first)]
+            starts = [(inputs, rows.first), (dy, columns.first)]
             left, right = (Access(layout.at(x, tile, plane, at), BAND, 1) for x, at in starts)
             wraps = tile + CHUNK >= last
             following = select(wraps, first, tile + CHUNK), select(wraps, plane + 1, plane)
-            streams = [Stream(layout.at(x, *following, at), pace) for x, at in starts]
+            streams = [PrefetchStream(layout.at(x, *following, at), rate) for x, at in starts]
             count = least(CHUNK, last - tile)
             sums.add(plane, count, left, right, (rows.size, columns.size), streams)
     gradient += part * (scheme.taps**2 * math.prod(extents))
     operands.write(sums, rows, columns, gradient)
-    for index, place in operands.tiles.places(first, last):
-        verdict = verdicts[first + index]
-        with when(verdict.differs(0)):
-            operands.add_directly(place, verdict, rows, columns, gradient)
+    for index, coords in operands.tiles.each_coords(first, last):
+        mask = masks[first + index]
+        with when(mask.differs(0)):
+            operands.add_directly(coords, mask, rows, columns, gradient)
 
 
 @dataclass(frozen=True)
@@ -271,6 +274,7 @@ class WinogradWeightGradient(Native):
             self._in_stages(builder, operands, total, gradient)
             return
         flops = 2 * scheme.planes * total * channels * columns
+        fitting = (target.level2 - target.resident) // (4 * scheme.planes * (channels + columns))
         builder.launch(
             winograd_gradient,
             f"{scheme} weight gradient",
@@ -280,9 +284,7 @@ class WinogradWeightGradient(Native):
             flops,
             operands=operands,
             shape=tile_shape(target, channels, width),
-            block=min(
-                64, max(16, target.level2 * 3 // 8 // (4 * scheme.planes * (channels + columns)))
-            ),
+            block=min(CHUNK, max(LEAST_BLOCK, fitting)),
             total=runtime(total),
             per_item=runtime(divide_up(total, self.parts)),
             gradient=gradient.address,
@@ -293,10 +295,10 @@ class WinogradWeightGradient(Native):
     ) -> None:
         target, scheme, (channels, columns) = builder.target, self.scheme, operands.channels
         inputs, layout = stages.banded_planes(scheme, total, channels)
-        slopes, _ = stages.banded_planes(scheme, total, columns)
-        verdicts = stages.transform_inputs(builder, operands.tiles, total, inputs, layout, True)
+        dy, _ = stages.banded_planes(scheme, total, columns)
+        masks = stages.transform_inputs(builder, operands.tiles, total, inputs, layout, True)
         cycles = stages.transform_cycles(builder, scheme, total, columns)
-        items, bounds = stages.share(cycles, total)
+        items, bounds = stages.split_tiles(cycles, total)
         builder.launch(
             cotangent_stage,
             f"{scheme} cotangents",
@@ -304,9 +306,9 @@ class WinogradWeightGradient(Native):
             cycles,
             0,
             operands=operands,
-            planes=slopes.address,
+            planes=dy.address,
             layout=layout,
-            verdicts=verdicts.address,
+            masks=masks.address,
             **bounds,
         )
         flops = 2 * scheme.planes * total * channels * columns
@@ -319,9 +321,9 @@ class WinogradWeightGradient(Native):
             operands=operands,
             shape=tile_shape(target, BAND, panel_vectors(target, BAND, 1)),
             inputs=inputs.address,
-            slopes=slopes.address,
+            dy=dy.address,
             layout=layout,
-            verdicts=verdicts.address,
+            masks=masks.address,
             total=runtime(total),
             per_part=runtime(divide_up(total, self.parts)),
             gradient=gradient.address,

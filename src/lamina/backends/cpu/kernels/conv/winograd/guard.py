@@ -1,7 +1,7 @@
-"""Transforming tiles, and telling which of their pixels Winograd would spoil.
+"""Transforming tiles, and finding the outputs that Winograd would compute inaccurately.
 
 Every result of a tile carries rounding error in proportion to the whole tile's *energy*, its sum
-of squares. A *verdict* is a word with one bit for each of the tile's outputs, row by row.
+of squares. A tile's *mask* has one bit for each of the tile's outputs, row by row.
 """
 
 import functools
@@ -21,44 +21,44 @@ from lamina.backends.cpu.codegen.language import (
     literal,
     select,
 )
-from lamina.backends.cpu.kernels.conv.winograd.tiles import Planes, Square, Tiling
-from lamina.backends.cpu.kernels.geometry import Place
+from lamina.backends.cpu.kernels.conv.winograd.tiles import InputTile, Planes, Tiling
+from lamina.backends.cpu.kernels.geometry import Coords
 from lamina.ir.dtypes import FLOAT, INT
 
-LOUDEST = 2048.0
-"""The most energy that a tile may hold, as a multiple of its quietest window's.
+MAX_ENERGY_RATIO = 2048.0
+"""The most energy that a tile may hold, as a multiple of its weakest window's.
 
-Even data gives about 4.
+Uniform data gives about 4.
 """
-LOUDEST_COTANGENT = 4 * LOUDEST
+MAX_COTANGENT_RATIO = 4 * MAX_ENERGY_RATIO
 """The same for a weight gradient's cotangents, as a multiple of their median pixel's."""
 
 UNSAFE = -1
-"""The verdict on a tile that must be convolved directly."""
+"""The mask of a tile that must be convolved directly."""
 
 
-def transform_input(tiles: Tiling, place: Place, planes: Pointer, layout: Planes) -> Value:
+def transform_input(tiles: Tiling, coords: Coords, planes: Pointer, layout: Planes) -> Value:
     """Write a tile's planes. Returns `UNSAFE`, or else the outputs whose windows are all zeros.
 
     Those need only be cleared of rounding error, so sparse images keep the fast method.
     """
-    pixels = tiles.read(place)
+    pixels = tiles.read(coords)
     energy = pixels.transform(tiles.scheme.input_matrix, planes, layout)
-    verdict, floor = Variable(0), energy * (1 / LOUDEST)
-    with when(_may_have_quiet_window(tiles, pixels, place, floor)):
-        verdict.value = _judge_windows(tiles, pixels, place, floor)
-    found: Value = select(energy < math.inf, verdict.value, UNSAFE)
+    mask, floor = Variable(0), energy * (1 / MAX_ENERGY_RATIO)
+    with when(_may_have_weak_window(tiles, pixels, coords, floor)):
+        mask.value = _window_mask(tiles, pixels, coords, floor)
+    found: Value = select(energy < math.inf, mask.value, UNSAFE)
     return found
 
 
-def _may_have_quiet_window(tiles: Tiling, pixels: Square, place: Place, floor: Value) -> Value:
-    """The quick test: every window holds one of a few central pixels, or an edge's nearest."""
+def _may_have_weak_window(tiles: Tiling, pixels: InputTile, coords: Coords, floor: Value) -> Value:
+    """A quick test of a few central pixels, moved inside the image. Every window holds one."""
     outputs, taps, source = tiles.scheme.outputs, tiles.covered, tiles.source
     centre = [min(at + taps, outputs) - 1 for at in range(0, outputs, taps)]
     rows, columns = (
         [least(greatest(at, pad - start), extent - 1 + pad - start) for at in centre]
         for start, pad, extent in zip(
-            place[1:], (tiles.top, tiles.left), (source.height, source.width), strict=True
+            coords[1:], (tiles.top, tiles.left), (source.height, source.width), strict=True
         )
     )
     return functools.reduce(
@@ -66,7 +66,7 @@ def _may_have_quiet_window(tiles: Tiling, pixels: Square, place: Place, floor: V
     )
 
 
-def _judge_windows(tiles: Tiling, pixels: Square, place: Place, floor: Value) -> Value:
+def _window_mask(tiles: Tiling, pixels: InputTile, coords: Coords, floor: Value) -> Value:
     (step, taps), size, covered = tiles.scheme, tiles.scheme.size, tiles.covered
     energies, filled = local(size * size), Variable(0)
     for y in loop(0, size):
@@ -74,14 +74,14 @@ def _judge_windows(tiles: Tiling, pixels: Square, place: Place, floor: Value) ->
             energies[y * size + x] = pixels.energy(y, x)
             filled.value |= _bit(y * size + x, ~pixels.is_blank(y, x))
     window = sum(1 << i * size + j for i, j in np.ndindex(taps, taps))
-    verdict, (height, width) = Variable(0), tiles.outputs(place)
+    mask, (height, width) = Variable(0), tiles.outputs(coords)
     for y in loop(0, height):
         for x in loop(0, width):
             terms = [energies[(y + i) * size + x + j] for i, j in np.ndindex(covered, covered)]
             is_blank = (filled.value >> y * size + x & window).equals(0)
             flags = select(is_blank, _bit(y * step + x, is_blank), UNSAFE)
-            verdict.value |= select(sum(terms[1:], terms[0]) < floor, flags, 0)
-    found: Value = verdict.value
+            mask.value |= select(sum(terms[1:], terms[0]) < floor, flags, 0)
+    found: Value = mask.value
     return found
 
 
@@ -101,19 +101,21 @@ class CotangentGuard:
         self._usual = Variable(literal(0, FLOAT))
         """The energy of the last tile that had any, for judging pixels that have no neighbours."""
 
-    def transform(self, pixels: Square, place: Place, planes: Pointer, layout: Planes) -> Value:
+    def transform(
+        self, pixels: InputTile, coords: Coords, planes: Pointer, layout: Planes
+    ) -> Value:
         """Write a tile's planes. Returns the pixels that they leave out."""
-        matrix, (height, width) = self.tiles.scheme.output_matrix.T, self.tiles.outputs(place)
+        matrix, (height, width) = self.tiles.scheme.output_matrix.T, self.tiles.outputs(coords)
         omitted = Variable(0)
         with forever() as leave_if:
             before = omitted.value
             energy = pixels.transform(matrix, planes, layout, before)
-            floor = energy * (1 / LOUDEST_COTANGENT)
+            floor = energy * (1 / MAX_COTANGENT_RATIO)
             corners = [(0, 0), (0, width - 1), (height - 1, width - 1)]
-            doubts = [pixels.energy(y, x) < floor for y, x in corners]
-            doubts += [as_value(height * width).equals(1), before.differs(0)]
-            with when(functools.reduce(operator.or_, doubts)):
-                omitted.value = before | self._outliers(pixels, place, floor, before)
+            suspect = [pixels.energy(y, x) < floor for y, x in corners]
+            suspect += [as_value(height * width).equals(1), before.differs(0)]
+            with when(functools.reduce(operator.or_, suspect)):
+                omitted.value = before | self._outliers(pixels, coords, floor, before)
             usual = self._usual.value
             is_clean = omitted.value.equals(before)
             self._usual.value = select((is_clean | usual.equals(0)) & (energy > 0), energy, usual)
@@ -121,17 +123,17 @@ class CotangentGuard:
         found: Value = omitted.value
         return found
 
-    def _outliers(self, pixels: Square, place: Place, floor: Value, omitted: Value) -> Value:
+    def _outliers(self, pixels: InputTile, coords: Coords, floor: Value, omitted: Value) -> Value:
         """The pixels above `floor`, if as many lie below it, or if they are few and unusual."""
-        step, (height, width) = self.tiles.scheme.outputs, self.tiles.outputs(place)
-        loud, louder, quieter = Variable(0), Variable(0), Variable(0)
+        step, (height, width) = self.tiles.scheme.outputs, self.tiles.outputs(coords)
+        outliers, above, below = Variable(0), Variable(0), Variable(0)
         for y in loop(0, height):
             for x in loop(0, width):
                 energy = pixels.energy(y, x)
                 counts = (omitted >> y * step + x & 1).equals(0) & (energy > 0)
-                loud.value |= _bit(y * step + x, counts & (energy >= floor))
-                louder.value += (counts & (energy >= floor)).astype(INT)
-                quieter.value += (counts & (energy < floor)).astype(INT)
-        stand_out = (louder.value <= step) & (floor > self._usual.value)
-        found: Value = select((louder.value <= quieter.value) | stand_out, loud.value, 0)
+                outliers.value |= _bit(y * step + x, counts & (energy >= floor))
+                above.value += (counts & (energy >= floor)).astype(INT)
+                below.value += (counts & (energy < floor)).astype(INT)
+        stand_out = (above.value <= step) & (floor > self._usual.value)
+        found: Value = select((above.value <= below.value) | stand_out, outliers.value, 0)
         return found

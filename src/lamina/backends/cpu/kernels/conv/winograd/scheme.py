@@ -58,7 +58,7 @@ class Scheme(NamedTuple):
         return f"Winograd F({self.outputs}, {self.taps})"
 
 
-def sandwich(matrix: np.ndarray, entry: Callable[[int], Value]) -> Iterator[tuple[int, Value]]:
+def transform_2d(matrix: np.ndarray, entry: Callable[[int], Value]) -> Iterator[tuple[int, Value]]:
     """`matrix @ square @ matrix.T`, where both squares have their entries numbered row by row.
 
     Entries are fetched late and given early, so that few wait in registers.

@@ -1,26 +1,28 @@
-"""For many channels: each stage is a kernel of its own, so the weights are read only once."""
+"""Unfused Winograd, for many channels: one kernel for each stage reads the weights only once."""
 
 from lamina.backends.cpu.builder.buffers import Strided, runtime
-from lamina.backends.cpu.builder.calls import Builder, item_count
+from lamina.backends.cpu.builder.calls import MOST_PARTS, Builder, item_count
 from lamina.backends.cpu.codegen.control import loop, vectors, when
 from lamina.backends.cpu.codegen.language import Index, Pointer, Value, least, select, zeros
 from lamina.backends.cpu.kernels.conv.winograd.guard import UNSAFE, transform_input
 from lamina.backends.cpu.kernels.conv.winograd.scheme import Scheme
 from lamina.backends.cpu.kernels.conv.winograd.tiles import BAND, Planes, Tiling
-from lamina.backends.cpu.kernels.geometry import Place
+from lamina.backends.cpu.kernels.geometry import Coords
 from lamina.ir.dtypes import FLOAT, INT
 from lamina.rounding import divide_up
 
+PLANE_CYCLES = 5  # to transform and store one plane of a vector of channels
 
-def transform_for_gradient(tiles: Tiling, place: Place, planes: Pointer, layout: Planes) -> Value:
-    """A tile's planes, or zeros if the verdict is `UNSAFE`: all of it is then added directly."""
-    unsafe = transform_input(tiles, place, planes, layout).differs(0)
+
+def transform_for_gradient(tiles: Tiling, coords: Coords, planes: Pointer, layout: Planes) -> Value:
+    """A tile's planes, or zeros if its mask is `UNSAFE`: all of it is then added directly."""
+    unsafe = transform_input(tiles, coords, planes, layout).differs(0)
     with when(unsafe):
         for plane in loop(0, tiles.scheme.planes):
             for channel, _ in vectors(tiles.source.channels):
                 layout.at(planes, 0, plane, channel).store(zeros())
-    verdict: Value = select(unsafe, UNSAFE, 0)
-    return verdict
+    mask: Value = select(unsafe, UNSAFE, 0)
+    return mask
 
 
 def input_stage(
@@ -31,22 +33,22 @@ def input_stage(
     per_item: Index,
     planes: Pointer,
     layout: Planes,
-    verdicts: Pointer,
+    masks: Pointer,
 ) -> None:
     transform = transform_for_gradient if for_gradient else transform_input
     first = item * per_item
-    for index, place in tiles.places(first, least(first + per_item, total)):
+    for index, coords in tiles.each_coords(first, least(first + per_item, total)):
         tile = planes + (first + index) * layout.tile
-        verdicts[first + index] = transform(tiles, place, tile, layout)
+        masks[first + index] = transform(tiles, coords, tile, layout)
 
 
 def transform_cycles(builder: Builder, scheme: Scheme, total: int, channels: int) -> float:
-    return 5 * scheme.planes * total * channels / builder.target.lanes
+    return PLANE_CYCLES * scheme.planes * total * channels / builder.target.lanes
 
 
-def share(cycles: float, total: int) -> tuple[int, dict[str, Index]]:
+def split_tiles(cycles: float, total: int) -> tuple[int, dict[str, Index]]:
     """How many items `total` tiles make, and the arguments that tell a kernel its tiles."""
-    per_item = divide_up(total, item_count(cycles, 64))
+    per_item = divide_up(total, item_count(cycles, MOST_PARTS))
     return divide_up(total, per_item), {"total": runtime(total), "per_item": runtime(per_item)}
 
 
@@ -68,12 +70,12 @@ def banded_planes(scheme: Scheme, total: int, channels: int) -> tuple[Strided, P
 def transform_inputs(
     builder: Builder, tiles: Tiling, total: int, planes: Strided, layout: Planes, for_gradient: bool
 ) -> Strided:
-    """Fill `planes` from all tiles. Returns the guard's verdict on each."""
+    """Fill `planes` from all tiles. Returns the guard's mask for each."""
     channels = tiles.source.channels
     assert isinstance(channels, int)
-    verdicts = Strided.empty((total,), INT)
+    masks = Strided.empty((total,), INT)
     cycles = transform_cycles(builder, tiles.scheme, total, channels)
-    items, bounds = share(cycles, total)
+    items, bounds = split_tiles(cycles, total)
     builder.launch(
         input_stage,
         f"{tiles.scheme} inputs",
@@ -84,7 +86,7 @@ def transform_inputs(
         for_gradient=for_gradient,
         planes=planes.address,
         layout=layout,
-        verdicts=verdicts.address,
+        masks=masks.address,
         **bounds,
     )
-    return verdicts
+    return masks

@@ -22,9 +22,9 @@ from lamina.backends.cpu.codegen.language import (
     select,
     zeros,
 )
-from lamina.backends.cpu.kernels.conv.winograd.scheme import Scheme, sandwich
-from lamina.backends.cpu.kernels.gemm.tile import UNROLLED, Stream
-from lamina.backends.cpu.kernels.geometry import Images, Place, images, padding
+from lamina.backends.cpu.kernels.conv.winograd.scheme import Scheme, transform_2d
+from lamina.backends.cpu.kernels.gemm.tile import UNROLLED, PrefetchStream
+from lamina.backends.cpu.kernels.geometry import Coords, Images, images, padding
 from lamina.ir.dtypes import BOOL
 from lamina.ir.primitives.windows import Windows, slid_shape
 from lamina.rounding import divide_up, round_up
@@ -55,7 +55,7 @@ class Planes(NamedTuple):
         return found
 
 
-class Square(NamedTuple):
+class InputTile(NamedTuple):
     """The pixels of an image from `(top, left)` on. Those outside read `padding`, a blank row."""
 
     source: Images
@@ -133,7 +133,7 @@ class Square(NamedTuple):
 
         for channel, count in vectors(self.source.channels):
             sink = layout.at(planes, 0, 0, channel)
-            for plane, value in sandwich(matrix, functools.partial(read, channel, count)):
+            for plane, value in transform_2d(matrix, functools.partial(read, channel, count)):
                 (sink + plane * layout.plane).store(value)
         energy: Value = (sums[0].value + sums[1].value).folded(operator.add)
         return energy
@@ -144,7 +144,7 @@ class Tiling(NamedTuple):
 
     scheme: Scheme
     covered: int
-    """How many pixels along an axis a window weighs whole. It may reach into one more cell."""
+    """How many cells a window covers entirely, along an axis. It may reach into one more."""
     source: Images
     padding: Pointer
     top: Index
@@ -157,20 +157,20 @@ class Tiling(NamedTuple):
         """How many rows and columns of tiles an image has."""
         return [divide_up(extent, self.scheme.outputs) for extent in (self.height, self.width)]
 
-    def places(self, first: Index, end: Index) -> Iterator[tuple[Index, Place]]:
+    def each_coords(self, first: Index, end: Index) -> Iterator[tuple[Index, Coords]]:
         """The tiles from `first` to `end`, counted from `first`."""
         step = self.scheme.outputs
         for index, (image, y, x) in counting(first, end, [0, *self.grid]):
             yield index - first, (image, y * step, x * step)
 
-    def outputs(self, place: Place) -> tuple[Index, Index]:
+    def outputs(self, coords: Coords) -> tuple[Index, Index]:
         """How many rows and columns of a tile's outputs exist."""
         step = self.scheme.outputs
-        return least(step, self.height - place[1]), least(step, self.width - place[2])
+        return least(step, self.height - coords[1]), least(step, self.width - coords[2])
 
-    def read(self, place: Place) -> Square:
-        image, y, x = place
-        return Square(self.source, image, y - self.top, x - self.left, self.padding)
+    def read(self, coords: Coords) -> InputTile:
+        image, y, x = coords
+        return InputTile(self.source, image, y - self.top, x - self.left, self.padding)
 
     def pixel(self, tile: Index, images: Images) -> Index:
         """About how many pixels of `images` the tiles before `tile` cover."""
@@ -183,12 +183,12 @@ class Tiling(NamedTuple):
         images: Images,
         tiles: tuple[Index, Index],
         steps: Index,
-    ) -> Stream:
-        """Fetches, over `steps` steps of a product, the pixels that `tiles` touch first."""
+    ) -> PrefetchStream:
+        """Prefetches, over `steps` steps of a product, the pixels that `tiles` touch first."""
         first, end = (self.pixel(tile, images) for tile in tiles)
         lead = (self.scheme.size - 2) * images.width  # a tile reaches into the rows below
-        pace = (end - first) * stride * (UNROLLED * start.dtype.itemsize) // steps
-        return Stream(start + (first + lead) * stride, least(pace, 64), UNROLLED)
+        rate = (end - first) * stride * (UNROLLED * start.dtype.itemsize) // steps
+        return PrefetchStream(start + (first + lead) * stride, least(rate, 64), UNROLLED)
 
 
 def tiling(builder: Builder, scheme: Scheme, x: Strided, windows: Windows, covered: int) -> Tiling:

@@ -1,7 +1,6 @@
 """One row times a matrix, without reading the weights that would meet a zero.
 
-Such a product takes as long as its weights take to arrive, and after a rectifier half of them
-need not.
+Such a product is bound by memory bandwidth, and after a ReLU half of the weights are not needed.
 """
 
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from lamina.backends.cpu.builder.calls import SCRATCH_BYTES, Builder, scratch
 from lamina.backends.cpu.codegen.control import Variable, loop, vectors
 from lamina.backends.cpu.codegen.language import Index, Pointer, Value, least, vector_lanes, zeros
 from lamina.backends.cpu.kernels.elementwise import loops
-from lamina.backends.cpu.kernels.elementwise.formula import Patch
+from lamina.backends.cpu.kernels.elementwise.formula import BoundFormula
 from lamina.backends.cpu.kernels.gemm.tile import Tile, TileShape
 from lamina.backends.cpu.kernels.native import Epilogue, Producer
 from lamina.backends.cpu.target import Target
@@ -24,12 +23,13 @@ CHUNK = 16
 """Rows of weights that are read side by side, while the next ones are fetched."""
 BAND = 1024
 """The most columns of an item."""
+LEAST_COLUMNS = 512  # beyond L2, skipping shorter rows would defeat the hardware prefetcher
 
 
 def is_profitable(target: Target, depth: int, columns: int) -> bool:
-    """Whether the weights miss the first cache, in rows that are long enough to be skipped."""
-    is_far = 4 * depth * columns > target.level2
-    shortest = 512 if is_far else SHAPE.vectors * target.lanes
+    """Whether the weights miss L1, in rows that are long enough to be skipped."""
+    is_uncached = 4 * depth * columns > target.level2
+    shortest = LEAST_COLUMNS if is_uncached else SHAPE.vectors * target.lanes
     return (
         4 * depth * columns > target.level1
         and columns >= shortest
@@ -40,30 +40,30 @@ def is_profitable(target: Target, depth: int, columns: int) -> bool:
 def sparse_product(
     item: Value,
     x: Pointer,
-    probes: Pointer,
+    nan_flags: Pointer,
     weights: Pointer,
     depth: int,
     columns: int,
     band: int,
-    is_far: bool,
-    epilogue: Patch,
+    is_uncached: bool,
+    epilogue: BoundFormula,
 ) -> None:
     first, width = item * band, SHAPE.vectors * vector_lanes()
     span = least(band, columns - first)
     sums, rows, count = scratch(), (scratch() + band).view(INT), Variable(0)
     for row in loop(0, depth):
         rows[count.value] = row
-        count.value += (x[row] + probes[row]).differs(0).astype(INT)
+        count.value += (x[row] + nan_flags[row]).differs(0).astype(INT)
     for column, _ in vectors(band):
         (sums + column).store(zeros())
-    chunk = CHUNK if is_far else depth
+    chunk = CHUNK if is_uncached else depth
     for start in loop(0, count.value, chunk):
         for column in loop(0, span, width):
 
             def line(step: Index, start: Index = start, column: Index = column) -> Pointer:
-                coming = rows[least(start + step + CHUNK, count.value - 1)]
-                for offset in range(0, width * is_far, 16):
-                    (weights + coming * columns + first + column + offset).prefetch()
+                upcoming = rows[least(start + step + CHUNK, count.value - 1)]
+                for offset in range(0, width * is_uncached, 16):
+                    (weights + upcoming * columns + first + column + offset).prefetch()
                 return weights + rows[start + step] * columns + first + column
 
             def scalar(base: Index, offset: int, start: Index = start) -> list[Pointer]:
@@ -80,20 +80,20 @@ def sparse_product(
 
 @dataclass(frozen=True)
 class SparseProduct(Producer):
-    """Takes a row, the matrix, and for each of its rows a probe: 0, or NaN if it is not finite."""
+    """Takes a row, the matrix, and for each of its rows a flag: 0, or NaN if it is not finite."""
 
-    def infer(self, x: Tensor, weights: Tensor, probes: Tensor) -> Spec:
+    def infer(self, x: Tensor, weights: Tensor, nan_flags: Tensor) -> Spec:
         return Spec((*x.shape[:-1], weights.shape[1]), x.dtype)
 
     def lower(
-        self, builder: Builder, x: Strided, weights: Strided, probes: Strided, epilogue: Epilogue
+        self, builder: Builder, x: Strided, weights: Strided, nan_flags: Strided, epilogue: Epilogue
     ) -> None:
         (depth, columns), lanes = weights.shape, builder.target.lanes
         cycles = 2 * weights.size / lanes
-        is_far = 4 * weights.size > builder.target.level2
-        items = round_up(divide_up(columns, BAND), 2) if is_far else 1
+        is_uncached = 4 * weights.size > builder.target.level2
+        items = round_up(divide_up(columns, BAND), 2) if is_uncached else 1
         band = round_up(divide_up(columns, items), SHAPE.vectors * lanes)
-        with epilogue.bound(builder, 1) as patch:
+        with epilogue.bound(builder, 1) as bound:
             builder.launch(
                 sparse_product,
                 epilogue.after("sparse matmul"),
@@ -101,11 +101,11 @@ class SparseProduct(Producer):
                 cycles,
                 2 * weights.size,
                 x=loops.contiguous(builder, x).address,
-                probes=loops.contiguous(builder, probes).address,
+                nan_flags=loops.contiguous(builder, nan_flags).address,
                 weights=loops.with_slack(builder, loops.contiguous(builder, weights)).address,
                 depth=depth,
                 columns=columns,
                 band=band,
-                is_far=is_far,
-                epilogue=patch,
+                is_uncached=is_uncached,
+                epilogue=bound,
             )
