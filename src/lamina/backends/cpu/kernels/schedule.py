@@ -83,7 +83,7 @@ class Cursor(NamedTuple):
     row_bytes: Index
 
 
-class Stretch(NamedTuple):
+class Chunk(NamedTuple):
     """The steps from `phase * length` up to the next multiple, taken `stride` at a time."""
 
     phase: Index
@@ -104,24 +104,24 @@ def advance(
     reverse: Index,
     offsets: Pointer,
     steps: Index,
-    stretch: Stretch,
+    chunk: Chunk,
     band: Band,
     slots: tuple[Index, Index],
     cursors: tuple[Cursor, ...],
 ) -> None:
     """Move to the next step that has rows. `slots` get its number and its rows, 0 at the end."""
-    begin = stretch.phase * stretch.length
-    end = least(begin + stretch.length, steps)
-    step = Variable(select(restart > 0, greatest(begin, 0), frame()[slots[0]] + stretch.stride))
+    begin = chunk.phase * chunk.length
+    end = least(begin + chunk.length, steps)
+    step = Variable(select(restart > 0, greatest(begin, 0), frame()[slots[0]] + chunk.stride))
     first, rows = Variable(0), Variable(0)
     with forever() as leave_if:
         leave_if(step.value >= end)
-        low, high = step.value, least(step.value + stretch.stride, end)
+        low, high = step.value, least(step.value + chunk.stride, end)
         first.value = offsets[select(reverse > 0, steps - high, low)] + band.number * band.height
         left = offsets[select(reverse > 0, steps - low, high)] - first.value
         rows.value = greatest(least(left, band.height), 0)
         leave_if(rows.value > 0)
-        step.value += stretch.stride
+        step.value += chunk.stride
     frame()[slots[0]], frame()[slots[1]] = step.value, rows.value
     for slot, start, row_bytes in cursors:
         frame().point(slot, start + first.value * row_bytes)
@@ -132,7 +132,7 @@ def step(
     restart: bool,
     offsets: Strided,
     slots: tuple[int, int],
-    stretch: Stretch | None = None,
+    chunk: Chunk | None = None,
     cursors: Sequence[Cursor] = (),
     reverse: bool = False,
     band: Band | None = None,
@@ -150,7 +150,7 @@ def step(
         reverse=runtime(reverse),
         offsets=offsets.address,
         steps=runtime(steps),
-        stretch=stretch or Stretch(*map(runtime, (0, steps, 1))),
+        chunk=chunk or Chunk(*map(runtime, (0, steps, 1))),
         band=band or Band(runtime(0), runtime(sys.maxsize)),
         slots=tuple(map(runtime, slots)),
         cursors=tuple(

@@ -7,7 +7,7 @@ from lamina.backends.cpu.builder.buffers import Buffer, Live, Runtime, Strided, 
 from lamina.backends.cpu.builder.calls import Branch, Builder, Entry
 from lamina.backends.cpu.kernels import schedule
 from lamina.backends.cpu.kernels.elementwise import loops
-from lamina.backends.cpu.kernels.schedule import Band, Cursor, Stretch
+from lamina.backends.cpu.kernels.schedule import Band, Chunk, Cursor
 from lamina.backends.cpu.lower.parallel import parallel_for
 from lamina.backends.cpu.passes.banding import BandedLoop
 from lamina.ir.graph import Node
@@ -55,11 +55,11 @@ def lower_in_bands(builder: Builder, run: BoundLoop, loop: BandedLoop) -> None:
 def lower_loop(
     builder: Builder,
     run: BoundLoop,
-    stretch: Stretch | None = None,
+    chunk: Chunk | None = None,
     trip_count: int = 0,
     band: Band | None = None,
 ) -> None:
-    """Record all steps of a loop, or one `stretch` of `trip_count` iterations."""
+    """Record all steps of a loop, or one `chunk` of `trip_count` iterations."""
     loop = run.node.operator
     assert isinstance(loop, Loop)
     body, origins, count = loop.body, (run.node.origin,), run.offsets.size - 1
@@ -78,7 +78,7 @@ def lower_loop(
 
     def advance(restart: bool) -> None:
         builder.origins = origins
-        schedule.step(builder, restart, run.offsets, slots, stretch, cursors, loop.reverse, band)
+        schedule.step(builder, restart, run.offsets, slots, chunk, cursors, loop.reverse, band)
 
     advance(restart=True)
     start = len(builder.entries)

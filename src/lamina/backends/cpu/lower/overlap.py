@@ -22,7 +22,7 @@ from lamina.backends.cpu.execute import walker
 from lamina.backends.cpu.kernels import schedule
 from lamina.backends.cpu.kernels.gemm.matmul import Product
 from lamina.backends.cpu.kernels.native import Native
-from lamina.backends.cpu.kernels.schedule import Stretch
+from lamina.backends.cpu.kernels.schedule import Chunk
 from lamina.backends.cpu.lower import parallel
 from lamina.backends.cpu.lower.control_flow import BoundLoop, lower_loop
 from lamina.backends.cpu.passes.banding import suits_one_core
@@ -167,9 +167,9 @@ def lower_pipeline(builder: Builder, tasks: Sequence[tuple[list[BoundLoop], int]
         builder.slots += walker.LINE  # so that no two threads write to one line of the frame
         for run in runs:
             stride = 1 if run.carries else length
-            stretch = Stretch(Runtime(-lag, slots[0]), runtime(length), runtime(stride))  # type: ignore[arg-type]
+            chunk = Chunk(Runtime(-lag, slots[0]), runtime(length), runtime(stride))  # type: ignore[arg-type]
             start = len(builder.entries)
-            lower_loop(builder, run._replace(offsets=runs[-1].offsets), stretch, length // stride)
+            lower_loop(builder, run._replace(offsets=runs[-1].offsets), chunk, length // stride)
             for entry in [] if run.carries else builder.entries[start:]:
                 entry.cycles, entry.flops = entry.cycles / phases, entry.flops // phases
         bodies.append(builder.entries)
