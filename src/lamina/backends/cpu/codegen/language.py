@@ -10,7 +10,7 @@ import math
 import struct
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, TypeAlias, overload
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -279,6 +279,10 @@ def fma(a: Any, b: Any, addend: Any) -> Value:
     return intrinsic("fmuladd", a, b, addend)
 
 
+@overload
+def select(condition: Value | bool, chosen: Value | float, otherwise: Value | float) -> Value: ...
+@overload
+def select(condition: Value | bool, chosen: Pointer, otherwise: Pointer) -> Pointer: ...
 def select(condition: Value | bool, chosen: Any, otherwise: Any) -> Any:
     if isinstance(condition, bool):
         return chosen if condition else otherwise

@@ -25,8 +25,7 @@ def _power(base: Value, exponent: Value) -> Value:
         product.value = select((left & 1).equals(0), product.value, product.value * factor)
         bits.value, square.value = left >> 1, factor * factor
         leave_if(~(left > 1).any())
-    result: Value = select((exponent < 0) & abs(base).differs(1), 0, product.value)
-    return result
+    return select((exponent < 0) & abs(base).differs(1), 0, product.value)
 
 
 def _extremum(beats: Callable[[Any, Any], Value]) -> Callable[[Value, Value], Value]:

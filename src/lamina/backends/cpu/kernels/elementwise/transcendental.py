@@ -57,8 +57,7 @@ def approximate(
 def _clamped(x: Value, low: float, high: float) -> Value:
     """NaN passes through."""
     x = select(x < low, low, x)
-    result: Value = select(x > high, high, x)
-    return result
+    return select(x > high, high, x)
 
 
 def _power_of_two(exponent: Value) -> Value:
@@ -106,8 +105,7 @@ def _moderate_expm1(x: Value) -> Value:
 
 
 def expm1(x: Value) -> Value:
-    result: Value = select(x > FORMATS[x.dtype].saturation, exp(x), _moderate_expm1(x))
-    return result
+    return select(x > FORMATS[x.dtype].saturation, exp(x), _moderate_expm1(x))
 
 
 def tanh(x: Value) -> Value:
@@ -137,8 +135,7 @@ def _atanh_curve(square: Value) -> Value:
 def _logarithm_of(x: Value, regular: Value) -> Value:
     """`regular`, but for the logarithms of zero, infinity, NaN and negative numbers."""
     special = select(x.equals(0), -math.inf, select(x < 0, math.nan, x))
-    result: Value = select((x > 0) & (x < math.inf), regular, special)
-    return result
+    return select((x > 0) & (x < math.inf), regular, special)
 
 
 def _log_parts(x: Value) -> tuple[Value, Value]:
@@ -167,8 +164,7 @@ def log10(x: Value) -> Value:
 def log1p(x: Value) -> Value:
     rounded = x + 1.0
     lost = (x - (rounded - 1.0)) / rounded
-    result: Value = log(rounded) + select(lost.equals(lost), lost, 0)
-    return result
+    return log(rounded) + select(lost.equals(lost), lost, 0)
 
 
 def _moderate_exp2(x: Value) -> Value:
@@ -182,8 +178,7 @@ def erf(x: Value) -> Value:
     near = x * approximate(lambda t: math.erf(t**0.5) / t**0.5, 0, 1, 6, x * x)
     past = select(abs(x) > 4, 4, abs(x)) - 1.0
     far = 1.0 - _moderate_exp2(approximate(lambda t: math.log2(math.erfc(t + 1)), 0, 3, 7, past))
-    result: Value = select(abs(x) < 1, near, intrinsic("copysign", far, x))
-    return result
+    return select(abs(x) < 1, near, intrinsic("copysign", far, x))
 
 
 def sine(x: Value, half_turns: float) -> Value:
@@ -199,8 +194,7 @@ def sine(x: Value, half_turns: float) -> Value:
     else:
         curve = approximate(lambda t: (math.sin(t**0.5) / t**0.5 - 1) / t, 0, 2.56, 4, square)
     value = fma(r * square, curve, r)
-    result: Value = select((turns.astype(INT) & 1).equals(0), value, -value)
-    return result
+    return select((turns.astype(INT) & 1).equals(0), value, -value)
 
 
 def power(base: Value, exponent: Value) -> Value:
@@ -211,8 +205,7 @@ def power(base: Value, exponent: Value) -> Value:
     value = select(odd, intrinsic("copysign", magnitude, base), magnitude)
     value = select((base < 0) & (base > -math.inf) & ~whole, math.nan, value)
     unit = base.equals(1) | (base.equals(-1) & abs(exponent).equals(math.inf))
-    result: Value = select(exponent.equals(0) | unit, 1, value)
-    return result
+    return select(exponent.equals(0) | unit, 1, value)
 
 
 def _single_power(x: Value, y: Value) -> Value:
@@ -254,5 +247,4 @@ def _double_power(x: Value, y: Value) -> Value:
     rough, (least, most) = y * _logarithm_of(x, log_head), FORMATS[DOUBLE].exp_range
     beyond = select(rough < 0, 0, rough * math.inf)
     inside = (rough > least) & (rough < most)
-    result: Value = select(inside, _scaled(leading + trailing, _whole(whole)), beyond)
-    return result
+    return select(inside, _scaled(leading + trailing, _whole(whole)), beyond)

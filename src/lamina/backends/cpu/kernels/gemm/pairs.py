@@ -144,8 +144,7 @@ def _gather(
     per_lane = functools.reduce(operator.add, [total.value for total in squares])
     square = per_lane.folded(operator.add)
     has_outliers = ((per_lane > 0) & (per_lane < square * TINY_LANE)).any()
-    found: Value = select(has_outliers, math.inf, square)
-    return found
+    return select(has_outliers, math.inf, square)
 
 
 def _balance(row: Pointer, depth: int, square: Value) -> None:
@@ -209,8 +208,7 @@ def _is_accurate(tile: Tile, rows: list[Pointer], depth: int, lengths: list[Valu
     """Whether each row and each column has a result that is far above the rounding error."""
 
     def larger(a: Value, b: Value) -> Value:
-        found: Value = select(a > b, a, b)
-        return found
+        return select(a > b, a, b)
 
     sizes, count, typical = [abs(total) for _, _, total in tile], tile.shape.vectors, depth**-0.5
     checks = []

@@ -47,8 +47,7 @@ def transform_input(tiles: Tiling, coords: Coords, planes: Pointer, layout: Plan
     mask, floor = Variable(0), energy * (1 / MAX_ENERGY_RATIO)
     with when(_may_have_weak_window(tiles, pixels, coords, floor)):
         mask.value = _window_mask(tiles, pixels, coords, floor)
-    found: Value = select(energy < math.inf, mask.value, UNSAFE)
-    return found
+    return select(energy < math.inf, mask.value, UNSAFE)
 
 
 def _may_have_weak_window(tiles: Tiling, pixels: InputTile, coords: Coords, floor: Value) -> Value:
@@ -135,5 +134,4 @@ class CotangentGuard:
                 above.value += (counts & (energy >= floor)).astype(INT)
                 below.value += (counts & (energy < floor)).astype(INT)
         stand_out = (above.value <= step) & (floor > self._usual.value)
-        found: Value = select((above.value <= below.value) | stand_out, outliers.value, 0)
-        return found
+        return select((above.value <= below.value) | stand_out, outliers.value, 0)

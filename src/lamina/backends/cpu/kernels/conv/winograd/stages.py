@@ -21,8 +21,7 @@ def transform_for_gradient(tiles: Tiling, coords: Coords, planes: Pointer, layou
         for plane in loop(0, tiles.scheme.planes):
             for channel, _ in vectors(tiles.source.channels):
                 layout.at(planes, 0, plane, channel).store(zeros())
-    mask: Value = select(unsafe, UNSAFE, 0)
-    return mask
+    return select(unsafe, UNSAFE, 0)
 
 
 def input_stage(
