@@ -13,11 +13,11 @@ from .plans import calls, normal, passes, traced
 
 # The layer, its input's shape, and kernels that it must reach. No width divides these channels.
 FAMILIES = {
-    "elementwise": (lambda: traced(lambda x: np.tanh(x) * x[:1].T.sum(1)), (70, 37), {"nest"}),
+    "elementwise": (lambda: traced(lambda x: np.tanh(x) * x[:1].T.sum(1)), (70, 37), {"loop_nest"}),
     "reductions": (
         lambda: traced(lambda x: ops.softmax(x.T) + x.max(0)[:, None] + x.sum()),
         (530, 19),
-        {"nest"},
+        {"loop_nest"},
     ),
     "rows": (
         lambda: traced(lambda x: x[np.arange(90) % 7 * 2]),
@@ -37,12 +37,12 @@ FAMILIES = {
     "depthwise": (
         lambda: nn.Conv2d(33, 3, padding=1, groups=33),
         (2, 33, 7, 9),
-        {"slide", "depthwise_weight_gradient"},
+        {"reduce_window", "depthwise_weight_gradient"},
     ),
     "pooling": (
         lambda: nn.MaxPool(3, stride=2, padding=1) >> nn.AvgPool(2),
         (2, 17, 9, 9),
-        {"slide"},
+        {"reduce_window"},
     ),
     "winograd": (
         lambda: nn.Conv2d(45, 3, padding=1),
