@@ -1,11 +1,17 @@
 """Reading pandas frames and series, without importing pandas."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
 from lamina.errors import ArgumentError, DTypeError, NonFiniteError
+
+label_check: ContextVar[Callable[[tuple[str, ...]], None] | None] = ContextVar(
+    "label_check", default=None
+)
+"""While a layer is traced on frames, this gets the last axis's labels of each pandas constant."""
 
 
 def is_frame(value: object) -> bool:
@@ -14,6 +20,8 @@ def is_frame(value: object) -> bool:
 
 def frame_array(frame: Any) -> np.ndarray:
     """The values in row-major order. An error names the column that holds text or a gap."""
+    if check := label_check.get():
+        check(labels(frame.axes[-1]))
     values: np.ndarray = frame.to_numpy()
     if values.dtype.kind not in "biuf" or (values.dtype.kind == "f" and np.isnan(values).any()):
         values = _column(frame) if frame.ndim == 1 else _by_type(frame)

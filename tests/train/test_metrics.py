@@ -1,5 +1,6 @@
 """Metrics against scikit-learn, at any batch size."""
 
+import functools
 from functools import partial
 
 import numpy as np
@@ -124,3 +125,18 @@ def test_a_statistic_of_ones_own():
 
     expected = np.median(abs(SCORES - FLAGS))
     check({"median": (median_error, expected)}, SCORES, FLAGS, nn.Identity())
+
+
+@pytest.mark.parametrize("model", [nn.Identity, lambda: nn.NumpyLayer(np.copy)])
+def test_given_scores_that_may_be_probabilities_need_a_threshold(model):
+    def accuracy(scores, **options):
+        metrics = [functools.partial(lm.metrics.accuracy, **options)]
+        trainer = lm.Trainer(
+            model(), loss=lm.losses.mse, optimizer=lm.optim.SGD(1), metrics=metrics
+        )
+        return trainer.evaluate(np.float32(scores), np.float32([0, 1, 0, 1]))["accuracy"]
+
+    with pytest.raises(lm.LaminaError, match=r"threshold=0\.5"):
+        accuracy([0.1, 0.9, 0.2, 0.8])
+    assert accuracy([0.1, 0.9, 0.2, 0.8], threshold=0.5) == 1
+    assert accuracy([-1, 0.3, -2, 4]) == accuracy([0, 1, 0, 1]) == 1

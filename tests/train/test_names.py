@@ -301,3 +301,13 @@ def test_a_graph_and_an_export_keep_the_order_of_their_example(tmp_path):
         lm.export_onnx(model, tmp_path / "model.onnx", example)
         exported = lm.load_onnx(tmp_path / "model.onnx")
         np.testing.assert_array_equal(exported(example.to_numpy(np.float32)[:3]), AGES[:3])
+
+
+def test_a_series_among_the_constants_must_be_in_the_order_of_the_columns():
+    mean = PEOPLE.mean()
+    centre = nn.Identity().map(lambda x: x - mean)
+    np.testing.assert_array_equal(centre(PEOPLE), PEOPLE - mean)
+    with pytest.raises(ArgumentError, match="pandas constant"):
+        centre(SWAPPED)
+    model = (centre >> first_feature()).build(PEOPLE)
+    np.testing.assert_array_equal(model(SWAPPED), AGES - 2.5)

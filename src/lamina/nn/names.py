@@ -8,7 +8,7 @@ layer that has weights, so a new head starts without any.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -59,6 +59,21 @@ class Pairing:
         if not (self._labels or self._key_sets):
             return x
         return self._arranged(record_of(layer), x, "", layer.takes_keys_in_order)
+
+    def constant_check(self, x: Activity) -> Callable[[tuple[str, ...]], None] | None:
+        """A check that pandas constants are in the order of the columns in `x`, if it has any."""
+        found = map(self._labels.get, tables.leaves(x)) if self._labels else ()
+        orders = [each.names for each in found if isinstance(each, Columns)]
+
+        def check(labels: tuple[str, ...]) -> None:
+            rivals = [order for order in orders if set(order) == set(labels)]
+            if rivals and labels not in rivals:
+                raise ArgumentError(
+                    f"a pandas constant has the labels {_listed(labels)}, but the columns come as "
+                    f"{_listed(rivals[0])}; put one in the other's order, or use to_numpy()"
+                )
+
+        return check if orders else None
 
     def reach_weights(self, record: Record, are_new: bool) -> None:
         """The data has come to weights. Unless they are new, they must know its names."""

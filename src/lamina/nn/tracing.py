@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from lamina import errors, memory, tables
+from lamina import errors, frames, memory, tables
 from lamina.backends import Workspace, compile_graph, prepare
 from lamina.errors import ArgumentError, LaminaError, ShapeError, StateError, TraceError, located
 from lamina.ir import context, dtypes
@@ -82,9 +82,12 @@ class Trace:
             context.setting(context.pinned_mode, mode or context.pinned_mode.get()),
             located(origin.label),
         ):
+            x = self.names.arranged(layer, x)
+            check = self.names.constant_check(x) or frames.label_check.get()
             self._callers.append(record)
             try:
-                result = layer.forward(self.names.arranged(layer, x))
+                with context.setting(frames.label_check, check):
+                    result = layer.forward(x)
             finally:
                 self._callers.pop()
             if result is None:

@@ -38,6 +38,9 @@ __all__ = [
     "top_k_accuracy",
 ]
 
+TELLING_SCORES = 4
+"""Fewer logits than this may well all lie within [0, 1] by chance."""
+
 
 @built_in
 def mae(output: Tensor, y: Tensor, *, mask: Any = None) -> Tensor:
@@ -154,6 +157,8 @@ def _decisions(
         raise ArgumentError("ignore_index needs class indices; for a yes or no, use a mask")
     if threshold is None:
         threshold = _even_odds(scores)
+        if interval_of(scores).is_given and scores.size >= TELLING_SCORES:
+            scores = _checked_logits(scores)
     scores, y, mask = paired(scores, y, mask)
     actual, predicted = checked_flags(y, "y"), scores > real(threshold, "threshold")
     return cast(actual, dtypes.INT), cast(predicted, dtypes.INT), mask, 2
@@ -164,6 +169,17 @@ def _even_odds(scores: Tensor) -> float:
     if interval_of(scores, reads_arrays=True).holds_probabilities:
         return 0.5
     return math.log(0.5) if interval_of(scores).holds_their_logarithms else 0.0
+
+
+def _checked_logits(scores: Tensor) -> Tensor:
+    """`scores`, unless they look like probabilities and would then decide otherwise."""
+    message = (
+        "all scores of the batch lie within [0, 1], but the model does not show whether they are "
+        "probabilities; give the metric threshold=0.5 if so, and threshold=0 for logits"
+    )
+    is_ambiguous = ((scores >= 0) & (scores <= 1)).all() & (scores > 0) & (scores <= 0.5)
+    checked: Tensor = Checked(RangeError, message)(scores, is_ambiguous)
+    return checked
 
 
 def _sole_labels(given: Classified) -> Tensor:

@@ -12,8 +12,9 @@ from lamina.ir.composite import Composite
 from lamina.ir.composites.basic import LogSoftMax, SoftMax
 from lamina.ir.composites.noise import Dropout
 from lamina.ir.primitives.elementwise import FUNCTIONS, Cast, Elementwise
+from lamina.ir.primitives.host import HostCall
 from lamina.ir.primitives.indexing import Gather
-from lamina.ir.primitives.leaves import Constant
+from lamina.ir.primitives.leaves import Constant, Input
 from lamina.ir.primitives.movement import Concatenate, Pad, View
 from lamina.ir.primitives.pooling import MaxPool, SumPool
 from lamina.ir.primitives.reduction import Reduce
@@ -35,6 +36,8 @@ class Interval(NamedTuple):
     high: float = math.inf
     is_softmax: bool = False
     """Whether they come from a softmax."""
+    is_given: bool = False
+    """Whether they come straight from the data or from Python, so that only their values tell."""
 
     @property
     def holds_probabilities(self) -> bool:
@@ -66,6 +69,8 @@ def _infer(x: Tensor, of: Callable[[Tensor], Interval]) -> Interval:
     match node.operator:
         case SoftMax():
             return Interval(0, 1, True)
+        case Input() | HostCall():
+            return Interval(is_given=True)
         case LogSoftMax():
             return Interval(-math.inf, 0)
         case View() | Gather() | Cast() | MaxPool() | Reduce("maximum" | "minimum") | Dropout():
@@ -121,5 +126,5 @@ def _spanning(values: np.ndarray) -> Interval:
 
 
 def _union(*parts: Interval) -> Interval:
-    lows, highs, softmaxes = zip(*parts, strict=True)
-    return Interval(min(lows), max(highs), any(softmaxes))
+    lows, highs, softmaxes, given = zip(*parts, strict=True)
+    return Interval(min(lows), max(highs), any(softmaxes), all(given))
