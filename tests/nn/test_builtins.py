@@ -15,6 +15,7 @@ from .comparison import assert_close, check, normal
 IMAGES = normal(2, 4, 7, 6)
 ROWS = normal(5, 6)
 SEQUENCES = normal(2, 4, 9)
+VOLUMES = normal(2, 4, 5, 4, 6)
 FORMATS = pytest.mark.parametrize("data_format", ["NCHW", "NHWC"])
 
 
@@ -110,6 +111,63 @@ def test_embedding(dtype):
 def test_conv2d(kernel, options, data_format):
     layer = nn.Conv2d(8, kernel, data_format=data_format, **options)
     check_images(layer, calling(F.conv2d, **options), IMAGES)
+
+
+@FORMATS
+@pytest.mark.parametrize(
+    ("kernel", "options"),
+    [
+        ((3, 2, 1), {"stride": (2, 1, 3), "padding": (1, 2, 0)}),
+        (3, {"padding": "same", "dilation": (2, 1, 1), "groups": 2}),
+        ((2, 3, 3), {"padding": 1, "groups": 4}),
+    ],
+    ids=str,
+)
+def test_conv3d(kernel, options, data_format):
+    layer = nn.Conv3d(4, kernel, data_format=data_format, **options)
+    x = VOLUMES[0] if kernel == 3 else VOLUMES
+    check_images(layer, calling(F.conv3d, **options), x, axis=-4)
+
+
+@FORMATS
+@pytest.mark.parametrize(
+    ("x", "options"),
+    [
+        (SEQUENCES, {"size": 13, "mode": "linear"}),
+        (SEQUENCES, {"scale_factor": 0.6, "mode": "nearest-exact"}),
+        (IMAGES, {"scale_factor": 2}),
+        (IMAGES, {"size": (9, 4)}),
+        (IMAGES, {"scale_factor": 1.5, "mode": "bilinear", "align_corners": True}),
+        (IMAGES, {"scale_factor": 1.7, "mode": "bilinear", "recompute_scale_factor": True}),
+        (IMAGES, {"scale_factor": (0.7, 1.3), "mode": "bicubic"}),
+        (VOLUMES, {"scale_factor": (2, 1, 1.5), "mode": "trilinear"}),
+    ],
+)
+def test_upsample(x, options, data_format):
+    layer = nn.Upsample(data_format=data_format, **options)
+    check_images(layer, calling(F.interpolate, **options), x, axis=1)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: nn.Upsample(), "either size or scale_factor"),
+        (lambda: nn.Upsample(4, scale_factor=2), "either size or scale_factor"),
+        (lambda: nn.Upsample(scale_factor=0), "above 0"),
+        (lambda: nn.Upsample(2.5), "size must be a whole number"),
+        (lambda: nn.Upsample(4, mode="area"), "mode must be one of"),
+        (lambda: nn.Upsample(4, align_corners=True), "align_corners"),
+        (lambda: nn.Upsample(4, mode="bilinear")(VOLUMES), "2 spatial axes"),
+        (lambda: nn.Upsample(scale_factor=(2, 2))(VOLUMES), "does not fit"),
+        (lambda: nn.Upsample(scale_factor=0.1)(IMAGES), "cannot be resized"),
+        (lambda: nn.Conv3d(2, (3, 3)), "kernel_size"),
+        (lambda: nn.Conv3d(2, (6, 1, 1))(VOLUMES), "does not fit"),
+        (lambda: nn.Conv3d(2, 1)(SEQUENCES), "NCDHW"),
+    ],
+)
+def test_mistakes_with_volumes_and_upsampling(mistake, message):
+    with pytest.raises(lm.LaminaError, match=message):
+        mistake()
 
 
 def test_conv2d_same_pads_more_at_the_end():

@@ -20,11 +20,11 @@ from lamina.nn.layers.activations import (
     Tanh,
 )
 from lamina.nn.layers.attention import MultiHeadAttention, TransformerEncoderLayer
-from lamina.nn.layers.convolution import Conv1d, Conv2d, ConvTranspose2d
+from lamina.nn.layers.convolution import Conv1d, Conv2d, Conv3d, ConvTranspose2d
 from lamina.nn.layers.dense import Embedding, Linear
 from lamina.nn.layers.host import NumpyLayer
 from lamina.nn.layers.normalization import LRN, BatchNorm, GroupNorm, LayerNorm
-from lamina.nn.layers.pooling import AvgPool, MaxPool
+from lamina.nn.layers.pooling import AvgPool, MaxPool, Upsample
 from lamina.nn.layers.recurrent.cell import Cell
 from lamina.nn.layers.recurrent.cells import GRUCell, LSTMCell, RNNCell
 from lamina.nn.layers.recurrent.drivers import RNN, Bidirectional
@@ -46,6 +46,7 @@ __all__ = [
     "Concatenate",
     "Conv1d",
     "Conv2d",
+    "Conv3d",
     "ConvTranspose2d",
     "Dropout",
     "DropoutWrapper",
@@ -84,4 +85,5 @@ __all__ = [
     "StackedCell",
     "Tanh",
     "TransformerEncoderLayer",
+    "Upsample",
 ]

@@ -24,6 +24,9 @@ ON_IMAGES = [
         for padding, ceil, counted in itertools.product((1, "same"), *[(False, True)] * 2)
     ),
     nn.AvgPool(2, padding=1, divide=False),
+    nn.Upsample(scale_factor=(3, 2), mode="nearest-exact") + nn.Upsample((9, 4), **NHWC),
+    nn.Upsample(scale_factor=2, mode="bicubic") + nn.Upsample(scale_factor=1.3, mode="bilinear"),
+    nn.Upsample((1, 11), mode="bilinear") + nn.Upsample(5, mode="bicubic", align_corners=True),
     nn.BatchNorm() + nn.BatchNorm(affine=False) + nn.BatchNorm(**NHWC),
     nn.GroupNorm(2) + nn.PReLU(per_channel=True) + nn.LRN(3) + nn.LRN(4, **NHWC),
     nn.Residual(nn.Conv2d(4, 1)) + nn.Identity() >> nn.Join(1) >> nn.Flatten(),
@@ -36,6 +39,7 @@ ON_SEQUENCES = [
     nn.Concatenate(nn.GELU(), nn.GELU("tanh"), nn.Softplus(), nn.Softplus(3), nn.Dropout(0.5)),
     nn.Softmax(1) + nn.LogSoftmax() >> nn.Add() + nn.Select(0),
     nn.Reshape(2, -1),
+    nn.Upsample(scale_factor=2, mode="linear", **NHWC),
     nn.MultiHeadAttention(2, causal=True),
     nn.TransformerEncoderLayer(2, dim_feedforward=5),
 ]
@@ -55,6 +59,32 @@ def test_images(layer, exported, normal):
     assert file.inputs == {"input": ["batch", 4, 7, 6]}
     file.check(normal(1, 4, 7, 6), normal(5, 4, 7, 6))
     file.check_import(normal(3, 4, 7, 6))
+
+
+ON_VOLUMES = [
+    nn.Conv3d(6, (3, 2, 3), stride=(2, 1, 1), padding=(1, 0, 2), dilation=(1, 2, 1), groups=2),
+    nn.Conv3d(3, 2, stride=2, padding="same", **NHWC),
+    nn.Upsample(scale_factor=2) + nn.Upsample((3, 9, 4), mode="trilinear", **NHWC),
+    *(
+        nn.Identity().map(operator(3, stride=2, padding=1, ceil_mode=True, dimensions=3, **options))
+        for operator in (lm.ir.SpatialMaxPooling, lm.ir.SpatialAveragePooling)
+        for options in ({}, {"dilation": 2})
+    ),
+]
+
+
+@pytest.mark.parametrize("layer", ON_VOLUMES, ids=lambda layer: layer.layer_type)
+def test_volumes(layer, exported, normal):
+    x = normal(2, 4, 5, 7, 6)
+    file = exported(randomized(layer, x, normal), x)
+    file.check(normal(1, 4, 5, 7, 6), normal(5, 4, 5, 7, 6))
+    file.check_import(normal(3, 4, 5, 7, 6))
+
+
+def test_upsampling_at_any_size(exported, normal):
+    layer = nn.Upsample(scale_factor=(2, 3)) + nn.Upsample((5, 9), mode="bilinear")
+    file = exported(layer, normal(1, 2, 9, 8), dynamic_axes={"input": {2: "height", 3: "width"}})
+    file.check(normal(1, 2, 4, 13), normal(1, 2, 17, 5))
 
 
 @pytest.mark.parametrize("layer", ON_SEQUENCES, ids=lambda layer: layer.layer_type)
@@ -77,7 +107,8 @@ def test_ceil_mode_at_every_remainder(window, stride, padding, exported, normal)
 
 
 def test_every_layer_is_covered():
-    layers = [each for layer in ON_IMAGES + ON_SEQUENCES for _, each in nn.record.walk(layer)]
+    models = ON_IMAGES + ON_VOLUMES + ON_SEQUENCES
+    layers = [each for layer in models for _, each in nn.record.walk(layer)]
     elsewhere = {"Layer", "Map", "Embedding", "GraphLayer", "NumpyLayer"}
     recurrent = {name for name in nn.__all__ if "recurrent" in getattr(nn, name).__module__}
     assert set(nn.__all__) - elsewhere - recurrent <= {each.layer_type for each in layers}

@@ -128,15 +128,15 @@ def test_a_shape_that_takes_another_branch_is_refused(function, fits, misfits):
 
 def test_one_error_lists_every_unsupported_node():
     module = nn.Sequential(
-        nn.Conv3d(1, 1, 1),
+        Function(lambda x: x.topk(3, 2).values),
         Function(lambda x: x[0].sort().values),
-        nn.MaxPool2d(2, dilation=2),
+        Function(lambda x: x.median(0).values),
         Function(lambda x: x.nonzero() + 1),
     )
     with pytest.raises(lm.errors.ConversionError) as refusal:
         lm.from_torch(module, torch.ones(2, 1, 3, 6, 6))
     lines = str(refusal.value).splitlines()[1:]
-    expected = ["in '0': convolution along three", "sort", "in '2': dilation", "nonzero in '3'"]
+    expected = ["topk in '0'", "sort", "median.dim in '2'", "nonzero in '3'"]
     assert len(lines) == len(expected) and all(map(str.__contains__, lines, expected))
 
 

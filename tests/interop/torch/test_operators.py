@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 import lamina as lm
 
-from .comparison import Function, assert_predicts, assert_trains
+from .comparison import Function, assert_close, assert_predicts, assert_trains
 
 
 def arithmetic(x):
@@ -155,6 +155,43 @@ def test_layers(name):
     model = lm.from_torch(module, torch.randn(1, *shape))
     assert_trains(model, module, torch.randn(3, *shape), backend="numpy")
     assert_predicts(model, module, torch.randn(1, *shape), backend="numpy")
+
+
+VOLUMES = (4, 7, 6, 8)
+WINDOWED = [
+    (VOLUMES, nn.Conv3d(4, 6, (3, 2, 3), (2, 1, 2), (1, 0, 2), (1, 2, 1), groups=2)),
+    (VOLUMES, nn.Conv3d(4, 4, 2, padding="same", groups=4, bias=False)),
+    (VOLUMES, nn.Sequential(nn.Conv3d(4, 3, 3, padding=1), nn.BatchNorm3d(3), nn.MaxPool3d(2))),
+    (VOLUMES, nn.ConvTranspose3d(4, 6, 3, (2, 1, 2), 1, (1, 0, 0), groups=2)),
+    (VOLUMES, nn.ConvTranspose3d(4, 2, 2, dilation=3, output_padding=2)),
+    (SEQUENCES, nn.MaxPool1d(3, 2, 1, dilation=2)),
+    (IMAGES, nn.MaxPool2d((2, 3), (3, 2), 1, dilation=(3, 2), ceil_mode=True)),
+    (VOLUMES, nn.MaxPool3d(3, 2, 1, dilation=(2, 1, 2), ceil_mode=True)),
+    (VOLUMES, nn.AvgPool3d(3, 2, 1, ceil_mode=True)),
+    (VOLUMES, nn.AvgPool3d((2, 3, 2), padding=1, count_include_pad=False)),
+    (VOLUMES, nn.AvgPool3d(2, divisor_override=3)),
+    (VOLUMES, nn.Sequential(nn.AdaptiveMaxPool3d((3, 3, 4)), nn.AdaptiveAvgPool3d(1))),
+    (VOLUMES, nn.Sequential(nn.AdaptiveAvgPool3d((7, 3, 2)), nn.AdaptiveMaxPool3d(1))),
+]
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize(("shape", "module"), WINDOWED, ids=lambda each: type(each).__name__)
+def test_volumes_and_dilated_pooling(shape, module):
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.PReLU(4), module)  # its gradient follows from that of the input
+    model = lm.from_torch(module, torch.randn(1, *shape))
+    assert_trains(model, module, torch.randn(2, *shape))
+    assert_predicts(model, module, torch.randn(3, *shape), backend="numpy")
+
+
+def test_the_first_maximum_of_a_volume_takes_the_gradient():
+    module = nn.MaxPool3d(3, 2, 1)
+    x = torch.randint(3, (2, *VOLUMES), generator=torch.Generator().manual_seed(0)).float()
+    y = module(x.requires_grad_())
+    y.sum().backward()
+    model = lm.from_torch(module, x.detach())
+    assert_close(lm.forward_backward(model, x.detach(), torch.ones_like(y))[:2], (y, x.grad))
 
 
 def test_the_padding_row_of_an_embedding_does_not_learn():

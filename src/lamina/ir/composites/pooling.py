@@ -1,18 +1,29 @@
-"""Pooling of the types that float32 cannot hold, and that the pooling kernels so cannot take."""
+"""Pooling of [batch, *spatial, channels] along one to three axes, with any padding."""
 
+import functools
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
+
+from lamina.ir import dtypes
 from lamina.ir.composite import Composite
-from lamina.ir.primitives.elementwise import where
+from lamina.ir.primitives.elementwise import cast, where
 from lamina.ir.primitives.movement import Concatenate, Slice, along, full
+from lamina.ir.primitives.pooling import MaxPool, SumPool
 from lamina.ir.primitives.reduction import neutral
-from lamina.ir.primitives.windows import Windows, slid_shape
-from lamina.ir.tensor import Spec, Tensor
+from lamina.ir.primitives.windows import Window, Windows, slid_shape
+from lamina.ir.tensor import Shape, Spec, Tensor
 
 
 @dataclass(frozen=True)
 class WindowFold(Composite):
-    """Folds each window of [batch, height, width, channels] with add or maximum, tap by tap."""
+    """Folds each window of [batch, height, width, channels] with add or maximum, tap by tap.
+
+    It serves the types that float32 cannot hold, which the pooling kernels do not take.
+    """
 
     function: str
     windows: Windows
@@ -37,3 +48,49 @@ class WindowFold(Composite):
 
     def infer(self, x: Tensor) -> Spec:
         return Spec(slid_shape(self.windows, x.shape, x.shape[3]), x.dtype)
+
+
+def max_pool(x: Tensor, windows: Sequence[Window]) -> Tensor:
+    if np.can_cast(x.dtype, dtypes.FLOAT):
+        return cast(_pooled(cast(x, dtypes.FLOAT), windows, _maxima), x.dtype)
+    return _pooled(x, windows, functools.partial(WindowFold, "maximum"))
+
+
+def sum_pool(x: Tensor, windows: Sequence[Window]) -> Tensor:
+    is_double = x.dtype == dtypes.DOUBLE
+    return _pooled(x, windows, functools.partial(WindowFold, "add") if is_double else SumPool)
+
+
+def _maxima(windows: Windows) -> Callable[[Tensor], Any]:
+    return lambda images: MaxPool(windows)(images)[0]
+
+
+def _pooled(
+    x: Tensor, windows: Sequence[Window], pool: Callable[[Windows], Callable[[Tensor], Tensor]]
+) -> Tensor:
+    """The kernels take images. A sequence is one row, and a volume's planes are pooled first."""
+    if len(windows) == 1:
+        return pool((Window(1), windows[0]))(x[:, None])[:, 0]
+    if len(windows) == 2:
+        return pool((windows[0], windows[1]))(x)
+    batch, depth, *_, channels = x.shape
+    planes = x.reshape(batch * depth, *x.shape[2:])
+    if any(window != Window(1) for window in windows[1:]):
+        planes = _pooled(planes, windows[1:], pool)
+    columns = planes.reshape(batch, depth, math.prod(planes.shape[1:3]), channels)
+    y = pool((windows[0], Window(1)))(columns)
+    return y.reshape(*y.shape[:2], *planes.shape[1:])
+
+
+def divisors(
+    windows: Sequence[Window], extents: Shape, positions: Shape, count_include_pad: bool
+) -> Any:
+    """How many taps of each window count. Those that ceil mode puts past the padding never do."""
+
+    def counted(window: Window, extent: int, count: int) -> Any:
+        bounds = (-window.before, extent + window.after) if count_include_pad else (0, extent)
+        starts = np.arange(count) * window.stride - window.before
+        low, high = (np.clip(-((starts - at) // window.dilation), 0, window.size) for at in bounds)
+        return high - low
+
+    return functools.reduce(np.multiply.outer, map(counted, windows, extents, positions))

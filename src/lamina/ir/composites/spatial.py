@@ -1,25 +1,29 @@
 """Convolution and pooling with the options that users know, in either data format."""
 
 import dataclasses
+import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
 from lamina.errors import ArgumentError, ShapeError
-from lamina.ir import dtypes
 from lamina.ir.composite import Composite
 from lamina.ir.composites.basic import StopGradient, per_channel
-from lamina.ir.composites.pooling import WindowFold
-from lamina.ir.options import Pair, pair, whole
+from lamina.ir.composites.pooling import divisors, max_pool, sum_pool
+from lamina.ir.composites.sequences import widened
+from lamina.ir.functions.shapes import moveaxis, stack
+from lamina.ir.options import whole
 from lamina.ir.primitives.convolution import Convolution, TransposedConvolution
-from lamina.ir.primitives.elementwise import apply, as_float, cast
-from lamina.ir.primitives.movement import inverse, pad, transpose
-from lamina.ir.primitives.pooling import MaxPool, SumPool
+from lamina.ir.primitives.elementwise import apply, as_float
+from lamina.ir.primitives.movement import Pad, along, inverse, pad, transpose
 from lamina.ir.primitives.windows import Window, Windows
-from lamina.ir.tensor import Tensor
+from lamina.ir.tensor import Shape, Tensor
 
-Padding: TypeAlias = Pair | str
+Sizes: TypeAlias = int | tuple[int, ...]
+"""A number for each spatial axis, or one for all."""
+Padding: TypeAlias = Sizes | str
 DATA_FORMATS = ("NCHW", "NHWC")
 
 
@@ -81,9 +85,12 @@ class Channelwise(Channelled):
 class Spatial(Channelled):
     """An operator on a batch of images, or on a single one."""
 
-    spatial_axes: ClassVar[str] = "HW"
     takes_any_type: ClassVar[bool] = False
     """Whether `on_images` gets integers and booleans as they are, and not as floats."""
+
+    @property
+    def spatial_axes(self) -> str:
+        return "HW"
 
     def channel_axis(self, x: Tensor) -> int:
         first = self.data_format == "NCHW"
@@ -108,41 +115,68 @@ class Spatial(Channelled):
         raise NotImplementedError
 
 
-def _padding(padding: Padding) -> tuple[int | None, int | None]:
-    """The cells on each side of each axis, where None stands for "same"."""
-    if isinstance(padding, str):
-        if padding not in ("same", "valid"):
-            raise ArgumentError(f"padding must be numbers, 'same' or 'valid', not {padding!r}")
-        return (None, None) if padding == "same" else (0, 0)
-    return pair(padding, "padding", least=0)
+def per_axis(value: Any, dimensions: int, option: str, least: int = 1) -> Shape:
+    values = tuple(value) if isinstance(value, tuple | list) else (value,) * dimensions
+    if len(values) != dimensions:
+        raise ArgumentError(f"{option} must be one whole number or {dimensions}, not {value!r}")
+    return tuple(whole(number, option, least) for number in values)
 
 
-def _windows(x: Tensor, size: Any, stride: Pair, dilation: Pair, padding: Padding) -> Windows:
-    def fitted(window: Window, extent: int, cells: int | None) -> Window:
-        if cells is not None:
-            return window._replace(before=cells, after=cells)
-        total = window.same_padding(extent)
-        return window._replace(before=total // 2, after=total - total // 2)
-
-    bare = map(Window, pair(size, "the window"), pair(stride, "stride"), pair(dilation, "dilation"))
-    rows, columns = map(fitted, bare, x.shape[1:3], _padding(padding))
-    return rows, columns
+def _image_windows(windows: Sequence[Window]) -> Windows:
+    """One or two windows as two, since the kernels take a sequence as an image of one row."""
+    return (Window(1), *windows)[-2], windows[-1]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Filter(Spatial):
+class _Sliding(Spatial):
+    """An operator that slides a window along one, two or three spatial axes."""
+
+    padding: Padding = 0
+    dilation: Sizes = 1
+    dimensions: int = 2
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if whole(self.dimensions, "dimensions") > 3:
+            raise ArgumentError(f"dimensions must be 1, 2 or 3, not {self.dimensions}")
+        self.sizes("dilation"), self.margins()
+
+    @property
+    def spatial_axes(self) -> str:
+        return ("L", "HW", "DHW")[self.dimensions - 1]
+
+    def sizes(self, option: str, least: int = 1) -> Shape:
+        return per_axis(getattr(self, option), self.dimensions, option, least)
+
+    def margins(self) -> tuple[int | None, ...]:
+        """The cells of padding on each side of each axis, where None stands for "same"."""
+        if not isinstance(self.padding, str):
+            return self.sizes("padding", least=0)
+        if self.padding not in ("same", "valid"):
+            raise ArgumentError(f"padding must be numbers, 'same' or 'valid', not {self.padding!r}")
+        return (None if self.padding == "same" else 0,) * self.dimensions
+
+    def padded_windows(self, extents: Shape, sizes: Shape, strides: Shape) -> list[Window]:
+        def padded(window: Window, extent: int, cells: int | None) -> Window:
+            total = window.same_padding(extent) if cells is None else 2 * cells
+            return window._replace(before=total // 2, after=total - total // 2)
+
+        sizes = per_axis(sizes, self.dimensions, "the window")
+        bare = map(Window, sizes, strides, self.sizes("dilation"))
+        return list(map(padded, bare, extents, self.margins()))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Filter(_Sliding):
     """What all convolutions share. They take `(x, weight, bias=None)`."""
 
-    stride: Pair = 1
-    padding: Padding = 0
-    dilation: Pair = 1
+    stride: Sizes = 1
     groups: int = 1
     propagate_back: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        pair(self.stride, "stride"), pair(self.dilation, "dilation"), _padding(self.padding)
-        whole(self.groups, "groups")
+        self.sizes("stride"), whole(self.groups, "groups")
 
     def on_images(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if weight.ndim != x.ndim or len(weight) % self.groups:
@@ -151,22 +185,64 @@ class Filter(Spatial):
                 f"but got shape {weight.shape}"
             )
         x = x if self.propagate_back else StopGradient()(x)
+        if self.dimensions == 3:
+            return moveaxis(self.on_volumes(moveaxis(x, -1, 1), weight, bias), 1, -1)
+        windows, extents = self.geometry(x.shape[1:-1], weight.shape[2:])
         # Before any reshape, so that a back end can store the parameter in this order.
-        y = self.filtered(x, transpose(as_float(weight), (*range(2, weight.ndim), 1, 0)))
+        weight = transpose(as_float(weight), (*range(2, weight.ndim), 1, 0))
+        if self.dimensions == 1:
+            x, weight = x.reshape(len(x), 1, *x.shape[1:]), weight.reshape(1, *weight.shape)
+        y = self.filtered(x, weight, _image_windows(windows), (1, *extents)[-2:])
+        y = y.reshape(len(y), *extents, y.shape[-1])
         return y if bias is None else y + per_channel(bias, y.shape[-1], "bias")
 
-    def filtered(self, x: Tensor, weight: Tensor) -> Tensor:
+    def on_planes(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """A 3-D filter along height and width, with each channel's depth taps as channels."""
+        values = {name: getattr(self, name) for name in ("stride", "padding", "dilation")}
+        values["output_padding"] = getattr(self, "output_padding", None)
+        options: Any = {name: v[1:] for name, v in values.items() if isinstance(v, tuple)}
+        planar = dataclasses.replace(self, dimensions=2, data_format="NCHW", **options)
+        flat = weight.reshape(len(weight), weight.shape[1] * weight.shape[2], *weight.shape[3:])
+        y: Tensor = planar(x, flat, bias)
+        return y
+
+    def geometry(self, extents: Shape, sizes: Shape) -> tuple[list[Window], Shape]:
+        """The windows for an input of `extents` and a kernel of `sizes`, and the output extents."""
+        windows = self.padded_windows(extents, sizes, self.sizes("stride"))
+        return windows, tuple(map(Window.positions, windows, extents))
+
+    def filtered(self, x: Tensor, weight: Tensor, windows: Windows, extents: Shape) -> Tensor:
+        """The operator in the primitives' layouts, giving images of `extents`."""
+        raise NotImplementedError
+
+    def on_volumes(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """The operator on [batch, channels, depth, height, width], in terms of `on_planes`."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True, kw_only=True)
 class SpatialConvolution(Filter):
-    """Cross-correlation, with `weight` as [outputs, inputs / groups, height, width]."""
+    """Cross-correlation, with `weight` as [outputs, inputs / groups, *kernel]."""
 
-    def filtered(self, x: Tensor, weight: Tensor) -> Tensor:
-        windows = _windows(x, weight.shape[:2], self.stride, self.dilation, self.padding)
+    def filtered(self, x: Tensor, weight: Tensor, windows: Windows, extents: Shape) -> Tensor:
         y: Tensor = Convolution(windows, self.groups)(x, weight)
         return y
+
+    def on_volumes(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """Each output plane is one image, whose channels are all the input planes that it sees."""
+        batch, channels, _, *plane = x.shape
+        (depth, *_), (positions, *_) = self.geometry(x.shape[2:], weight.shape[2:])
+        if channels != weight.shape[1] * self.groups:
+            raise ShapeError(
+                f"the weights take {weight.shape[1] * self.groups} channels, not {channels}"
+            )
+        if positions < 1:
+            raise ShapeError(f"a window of depth {depth.span} does not fit in {x.shape[2]} planes")
+        x = pad(x, ((0, 0), (0, 0), (depth.before, depth.after), (0, 0), (0, 0))).swapaxes(1, 2)
+        taps = stack([x[:, depth.cells(tap, positions)] for tap in range(depth.size)], 3)
+        images = taps.reshape(batch * positions, channels * depth.size, *plane)
+        y = self.on_planes(images, weight, bias)
+        return y.reshape(batch, positions, *y.shape[1:]).swapaxes(1, 2)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -175,95 +251,100 @@ class SpatialShareConvolution(SpatialConvolution):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TemporalConvolution(Filter):
+class TemporalConvolution(SpatialConvolution):
     """Cross-correlation along one axis, with `weight` as [outputs, inputs / groups, length]."""
 
-    spatial_axes = "L"
-
-    def __post_init__(self) -> None:
-        whole(self.stride, "stride"), whole(self.dilation, "dilation")
-        if not isinstance(self.padding, str):
-            whole(self.padding, "padding", least=0)
-        super().__post_init__()
-
-    def filtered(self, x: Tensor, weight: Tensor) -> Tensor:
-        row = x.reshape(len(x), 1, *x.shape[1:])
-        _, window = _windows(row, len(weight), self.stride, self.dilation, self.padding)
-        convolution = Convolution((Window(1), window), self.groups)
-        y: Tensor = convolution(row, weight.reshape(1, *weight.shape))
-        return y.reshape(len(y), *y.shape[2:])
+    dimensions: int = 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class SpatialFullConvolution(Filter):
-    """Transposed convolution, with `weight` as [inputs, outputs / groups, height, width]."""
+    """Transposed convolution, with `weight` as [inputs, outputs / groups, *kernel]."""
 
-    output_padding: Pair = 0
+    output_padding: Sizes = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        extra = pair(self.output_padding, "output_padding", least=0)
+        extra = self.sizes("output_padding", least=0)
         if any(extra) and self.padding == "same":
             raise ArgumentError("padding='same' fixes the output's size, so omit output_padding")
-        limits = zip(pair(self.stride, "stride"), pair(self.dilation, "dilation"), strict=True)
-        if any(cells >= max(limit) for cells, limit in zip(extra, limits, strict=True)):
+        limits = map(max, self.sizes("stride"), self.sizes("dilation"))
+        if any(cells >= limit for cells, limit in zip(extra, limits, strict=True)):
             raise ArgumentError("output_padding must be less than the stride or the dilation")
 
-    def filtered(self, x: Tensor, weight: Tensor) -> Tensor:
-        if x.shape[3] != weight.shape[3]:
-            raise ShapeError(f"the weights take {weight.shape[3]} channels, not {x.shape[3]}")
-        windows, extents = [], []
+    def geometry(self, extents: Shape, sizes: Shape) -> tuple[list[Window], Shape]:
+        windows, results = [], []
         for window, cells, extra, extent in zip(
-            _windows(x, weight.shape[:2], self.stride, self.dilation, 0),
-            _padding(self.padding),
-            pair(self.output_padding, "output_padding", least=0),
-            x.shape[1:3],
+            super().geometry(extents, sizes)[0],
+            self.margins(),
+            self.sizes("output_padding", least=0),
+            extents,
             strict=True,
         ):
             covered = (extent - 1) * window.stride + window.span
             size = extent * window.stride if cells is None else covered - 2 * cells + extra
             before = max(0, covered - size) // 2 if cells is None else cells
             windows.append(window._replace(before=before, after=max(0, covered - before - size)))
-            extents.append(size)
-        if min(extents) < 1:
+            results.append(size)
+        if min(results) < 1:
             raise ShapeError(f"padding of {self.padding} leaves no output")
+        return windows, tuple(results)
+
+    def filtered(self, x: Tensor, weight: Tensor, windows: Windows, extents: Shape) -> Tensor:
+        if x.shape[3] != weight.shape[3]:
+            raise ShapeError(f"the weights take {weight.shape[3]} channels, not {x.shape[3]}")
         # Output padding past the stride adds window positions, at which there is no input.
         missing = [
             (0, window.positions(size) - extent)
             for window, size, extent in zip(windows, extents, x.shape[1:3], strict=True)
         ]
-        operator = TransposedConvolution((windows[0], windows[1]), self.groups, tuple(extents))
+        operator = TransposedConvolution(windows, self.groups, extents)
         y: Tensor = operator(pad(x, ((0, 0), *missing, (0, 0))), weight)
         return y
 
+    def on_volumes(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """Each input plane gives a plane for each depth tap. Those that coincide are added."""
+        batch, channels, extent, *plane = x.shape
+        (depth, *_), (size, *_) = self.geometry(x.shape[2:], weight.shape[2:])
+        y = self.on_planes(x.swapaxes(1, 2).reshape(batch * extent, channels, *plane), weight, None)
+        outputs, padded = weight.shape[1] * self.groups, range(depth.before + size + depth.after)
+        taps = y.reshape(batch, extent, outputs, depth.size, *y.shape[2:]).swapaxes(1, 2)
+        shape = (batch, outputs, len(padded), *y.shape[2:])
+        placed: list[Tensor] = [
+            Pad(along(shape, 2, padded[depth.cells(tap, extent)]), shape)(taps[:, :, :, tap])
+            for tap in range(depth.size)
+        ]
+        y = functools.reduce(Tensor.__add__, placed)[:, :, depth.before : depth.before + size]
+        return y if bias is None else y + widened(per_channel(bias, outputs, "bias"), 4)
+
 
 @dataclass(frozen=True)
-class _Pooling(Spatial):
-    window: Pair | None
-    """None covers the whole image."""
+class _Pooling(_Sliding):
+    window: Sizes | None
+    """None covers the whole input."""
     _: dataclasses.KW_ONLY
-    stride: Pair | None = None
-    padding: Padding = 0
+    stride: Sizes | None = None
     ceil_mode: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        cells = _padding(self.padding)
-        pair(1 if self.stride is None else self.stride, "stride")
+        if self.stride is not None:
+            self.sizes("stride")
         if self.window is not None:
-            sizes = pair(self.window, "window")
-            if any((side or 0) > size // 2 for side, size in zip(cells, sizes, strict=True)):
+            sides = zip(self.margins(), self.sizes("window"), strict=True)
+            if any((side or 0) > size // 2 for side, size in sides):
                 raise ArgumentError(f"padding {self.padding} is over half of window {self.window}")
 
-    def windows(self, x: Tensor) -> tuple[Windows, Windows]:
+    def windows(self, extents: Shape) -> tuple[list[Window], list[Window]]:
         """The windows as padded, and as extended by ceil mode."""
-        size: Any = x.shape[1:3] if self.window is None else self.window
-        windows = _windows(x, size, size if self.stride is None else self.stride, 1, self.padding)
-        if any(window.before >= window.size for window in windows):
+        sizes = extents if self.window is None else self.sizes("window")
+        strides = sizes if self.stride is None else self.sizes("stride")
+        windows = self.padded_windows(extents, sizes, strides)
+        if any(window.before >= window.span for window in windows):
             raise ShapeError(f"padding {self.padding} leaves windows that see no cell")
         if not self.ceil_mode or self.padding == "same":
             return windows, windows
-        return windows, (windows[0].rounded_up(x.shape[1]), windows[1].rounded_up(x.shape[2]))
+        return windows, list(map(Window.rounded_up, windows, extents))
 
 
 @dataclass(frozen=True)
@@ -273,11 +354,7 @@ class SpatialMaxPooling(_Pooling):
     takes_any_type = True
 
     def on_images(self, x: Tensor) -> Tensor:
-        _, windows = self.windows(x)
-        if np.can_cast(x.dtype, dtypes.FLOAT):
-            return cast(MaxPool(windows)(cast(x, dtypes.FLOAT))[0], x.dtype)
-        largest: Tensor = WindowFold("maximum", windows)(x)
-        return largest
+        return max_pool(x, self.windows(x.shape[1:-1])[1])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -291,23 +368,24 @@ class SpatialAveragePooling(_Pooling):
     divide: bool = True
 
     def on_images(self, x: Tensor) -> Tensor:
-        padded, extended = self.windows(x)
+        extents = x.shape[1:-1]
+        padded, extended = self.windows(extents)
         is_global = all(
-            window.size == extent and window.before == 0 and window.positions(extent) == 1
-            for window, extent in zip(extended, x.shape[1:3], strict=True)
+            window.size == window.span == extent
+            and window.before == 0
+            and window.positions(extent) == 1
+            for window, extent in zip(extended, extents, strict=True)
         )
-        pool = WindowFold("add", extended) if x.dtype == dtypes.DOUBLE else SumPool(extended)
-        sums: Tensor = x.sum((1, 2), keepdims=True) if is_global else pool(x)
+        axes = tuple(range(1, x.ndim - 1))
+        sums = x.sum(axes, keepdims=True) if is_global else sum_pool(x, extended)
         if not self.divide:
             return sums
-        counts = np.outer(*map(self._counted, padded, x.shape[1:3], sums.shape[1:3]))[..., None]
+        counts = divisors(padded, extents, sums.shape[1:-1], self.count_include_pad)[..., None]
         if np.ptp(counts):
             return apply("divide", sums, counts)
         count = int(counts.max())
         is_exact = not is_global and count.bit_count() == 1  # other reciprocals would round
-        return sums * (1 / count) if is_exact else sums / count
-
-    def _counted(self, window: Window, extent: int, positions: int) -> Any:
-        starts = np.arange(positions) * window.stride - window.before
-        bounds = (-window.before, extent + window.after) if self.count_include_pad else (0, extent)
-        return np.clip(starts + window.size, *bounds) - np.clip(starts, *bounds)
+        # In the shape that the kernel gave, so that the division fuses into it.
+        shape = sums.shape
+        sums = sums.reshape(*shape[:2], shape[2] * shape[3], shape[4]) if x.ndim == 5 else sums
+        return (sums * (1 / count) if is_exact else sums / count).reshape(shape)

@@ -1,8 +1,5 @@
 """Attention and the transformer's encoder block, composed from matrix products and softmax."""
 
-import functools
-import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,9 +8,8 @@ from lamina import ir, ops
 from lamina.errors import ArgumentError, DTypeError, ShapeError
 from lamina.ir import context
 from lamina.ir.composites.activations import GELU
+from lamina.ir.composites.attention import attend
 from lamina.ir.options import real, whole
-from lamina.ir.primitives.elementwise import where
-from lamina.ir.primitives.leaves import Iota
 from lamina.ir.tensor import Tensor
 from lamina.nn.layer import Layer
 from lamina.nn.layers.dense import Linear, Weighted
@@ -22,37 +18,6 @@ from lamina.tables import Activity
 
 _MASKS = ("key_padding_mask", "attn_mask")
 _ACTIVATIONS = {"relu": ir.ReLU(), "gelu": GELU()}
-
-
-def attend(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    masks: Sequence[Tensor] = (),
-    *,
-    causal: bool = False,
-    scale: float | None = None,
-    dropout: ir.Dropout | None = None,
-) -> Tensor:
-    """`softmax(scale * query @ key.T + masks) @ value` on [..., length, features].
-
-    A boolean mask is True where a query may not look. A query that can look nowhere gives zeros.
-    """
-    scores = (query @ key.mT) * (query.shape[-1] ** -0.5 if scale is None else scale)
-    hidden = list(masks)
-    if causal:
-        hidden.append(Iota((key.shape[-2],))() > Iota((query.shape[-2], 1))())
-    blind = None
-    if hidden:
-        offsets = [where(mask, -math.inf, 0.0) if mask.dtype == bool else mask for mask in hidden]
-        offset = functools.reduce(Tensor.__add__, offsets)
-        if masks:  # the softmax of nothing but -inf is NaN, and so is its gradient
-            blind = offset.max(-1, keepdims=True) == -math.inf
-            offset = where(blind, 0, offset)
-        scores = scores + offset
-    weights = ops.softmax(scores)
-    mixed: Tensor = (weights if dropout is None else dropout(weights)) @ value
-    return mixed if blind is None else where(blind, 0, mixed)
 
 
 def _arguments(x: Activity, names: tuple[str, ...]) -> list[Any]:
@@ -127,7 +92,8 @@ class MultiHeadAttention(Layer):
         ]
         masks = self._masks(padding, mask, len(query), query.shape[1], key.shape[1])
         dropout = ir.Dropout(self.dropout, context.pinned_training())
-        mixed = attend(heads[0], heads[1], heads[2], masks, causal=self.causal, dropout=dropout)
+        q, k, v = heads
+        mixed = attend(q, k, v, masks, causal=self.causal, dropout=dropout).output
         return self.out_proj(mixed.swapaxes(1, 2).reshape(query.shape), query)
 
     def _check(self, query: Tensor, key: Tensor, value: Tensor) -> None:

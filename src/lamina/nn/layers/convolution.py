@@ -1,11 +1,11 @@
-"""Convolutions along one and two axes."""
+"""Convolutions along one to three axes."""
 
 from typing import Any, Unpack
 
 from lamina import ir
 from lamina.errors import ArgumentError, ShapeError
-from lamina.ir.composites.spatial import Filter, Padding
-from lamina.ir.options import Pair, pair, whole
+from lamina.ir.composites.spatial import Filter, Padding, Sizes, per_axis
+from lamina.ir.options import whole
 from lamina.ir.tensor import Shape, Tensor
 from lamina.nn.layers.channels import ChannelLayer
 from lamina.nn.layers.dense import Weighted, WeightOptions
@@ -14,9 +14,9 @@ from lamina.nn.layers.dense import Weighted, WeightOptions
 class ConvolutionOptions(WeightOptions, total=False):
     """The keyword-only options of every convolution."""
 
-    stride: Pair
+    stride: Sizes
     padding: Padding
-    dilation: Pair
+    dilation: Sizes
     groups: int
     data_format: str | None
     propagate_back: bool
@@ -26,11 +26,11 @@ class _Convolution(Weighted, ChannelLayer):
     def __init__(
         self,
         out_channels: int,
-        kernel_size: Pair,
+        kernel_size: Sizes,
         *,
-        stride: Pair = 1,
+        stride: Sizes = 1,
         padding: Padding = 0,
-        dilation: Pair = 1,
+        dilation: Sizes = 1,
         groups: int = 1,
         data_format: str | None = None,
         propagate_back: bool = True,
@@ -40,7 +40,7 @@ class _Convolution(Weighted, ChannelLayer):
         self.out_channels, self.kernel_size = out_channels, kernel_size
         self.stride, self.padding, self.dilation, self.groups = stride, padding, dilation, groups
         self.data_format, self.propagate_back = data_format, propagate_back
-        self.operator(), self._kernel()
+        self._kernel()
 
     def operator(self) -> Filter:
         raise NotImplementedError
@@ -59,14 +59,14 @@ class _Convolution(Weighted, ChannelLayer):
         )
 
     def _kernel(self) -> Shape:
-        return pair(self.kernel_size, "kernel_size")
+        return per_axis(self.kernel_size, self.operator().dimensions, "kernel_size")
 
     def _weight_shape(self, channels: int) -> Shape:
         return (self.out_channels, channels // self.groups, *self._kernel())
 
     def transform(self, x: Tensor) -> Any:
         operator = self.operator()
-        channels = operator.channels(self.images(x) if operator.spatial_axes == "HW" else x)
+        channels = operator.channels(self.images(x) if operator.dimensions == 2 else x)
         if channels % self.groups:
             raise ShapeError(
                 f"the {channels} channels of shape {x.shape} do not make {self.groups} groups"
@@ -91,8 +91,12 @@ class Conv1d(_Convolution):
     def operator(self) -> Filter:
         return self._filter(ir.TemporalConvolution)
 
-    def _kernel(self) -> Shape:
-        return (whole(self.kernel_size, "kernel_size"),)
+
+class Conv3d(_Convolution):
+    """`Conv2d` on [batch, channels, depth, height, width], or with "NHWC" on channels last."""
+
+    def operator(self) -> Filter:
+        return self._filter(ir.SpatialConvolution, dimensions=3)
 
 
 class ConvTranspose2d(_Convolution):
@@ -104,9 +108,9 @@ class ConvTranspose2d(_Convolution):
     def __init__(
         self,
         out_channels: int,
-        kernel_size: Pair,
+        kernel_size: Sizes,
         *,
-        output_padding: Pair = 0,
+        output_padding: Sizes = 0,
         **options: Unpack[ConvolutionOptions],
     ) -> None:
         self.output_padding = output_padding

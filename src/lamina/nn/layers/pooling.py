@@ -1,9 +1,10 @@
-"""Maxima and averages over the windows of images."""
+"""Layers that change the resolution: pooling and upsampling."""
 
 from typing import Any
 
 from lamina import ir
-from lamina.ir.composites.spatial import Padding
+from lamina.ir.composites.resize import Resize
+from lamina.ir.composites.spatial import Padding, Sizes
 from lamina.ir.options import Pair
 from lamina.ir.tensor import Tensor
 from lamina.nn.layers.channels import ChannelLayer
@@ -77,3 +78,44 @@ class AvgPool(_Pool):
         return ir.SpatialAveragePooling(
             **self._geometry(), count_include_pad=self.count_include_pad, divide=self.divide
         )
+
+
+class Upsample(ChannelLayer):
+    """Resizes a batch of sequences, images or volumes to `size`, or by `scale_factor`.
+
+    `mode` is "nearest", "nearest-exact", "linear", "bilinear", "bicubic" or "trilinear". It is
+    kept as `interpolation`, since every layer's `mode` says whether it trains.
+    """
+
+    def __init__(
+        self,
+        size: Sizes | None = None,
+        *,
+        scale_factor: float | tuple[float, ...] | None = None,
+        mode: str = "nearest",
+        align_corners: bool | None = None,
+        recompute_scale_factor: bool | None = None,
+        data_format: str | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name=name)
+        self.size, self.scale_factor, self.interpolation = size, scale_factor, mode
+        self.align_corners, self.recompute_scale_factor = align_corners, recompute_scale_factor
+        self.data_format = data_format
+        self.operator()
+
+    def describe(self) -> str:
+        return f"{super().describe()}, mode={self.interpolation!r}"
+
+    def operator(self) -> Resize:
+        return Resize(
+            size=self.size,
+            scale_factor=self.scale_factor,
+            mode=self.interpolation,
+            align_corners=self.align_corners or False,
+            recompute_scale_factor=self.recompute_scale_factor or False,
+            data_format=self.resolved_format,
+        )
+
+    def transform(self, x: Tensor) -> Any:
+        return self.operator()(self.images(x) if x.ndim == 4 else x)

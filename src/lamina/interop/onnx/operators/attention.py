@@ -1,16 +1,15 @@
 """Attention, and the rotary embedding that goes with it."""
 
-import functools
 import math
 from typing import Any, Literal
 
-from lamina import ops
 from lamina.errors import ShapeError
 from lamina.interop.onnx.rules import rule
+from lamina.ir.composites.attention import attend
 from lamina.ir.composites.basic import Embedding
 from lamina.ir.functions.patterns import pad, repeat
 from lamina.ir.functions.shapes import concatenate, stack
-from lamina.ir.primitives.elementwise import apply, as_float, where
+from lamina.ir.primitives.elementwise import as_float, where
 from lamina.ir.primitives.leaves import Iota
 from lamina.ir.primitives.movement import broadcast
 from lamina.ir.tensor import Tensor
@@ -79,20 +78,10 @@ def attention(
         widths = [(0, 0)] * (mask.ndim - 1) + [(0, keys.size - mask.shape[-1])]
         masks.append(pad(_additive(mask), widths, constant_values=-math.inf))
 
-    group = q.shape[1] // k.shape[1]
-    scores = (q @ repeat(k, group, 1).mT) * (q.shape[3] ** -0.5 if scale is None else scale)
-    capped = apply("tanh", scores / softcap) * softcap if softcap > 0 else scores
-    if masks:
-        bias = functools.reduce(Tensor.__add__, map(_additive, masks))
-        # A query that may see nothing gives zeros. The softmax would give NaN, in gradients too.
-        blind = bias.max(-1, keepdims=True) == -math.inf
-        biased = broadcast(capped + bias, scores.shape)
-        seeing = ops.softmax(capped + where(blind, 0, bias))
-        weights, y = where(blind, 0, seeing), where(blind, 0, seeing @ repeat(v, group, 1))
-    else:
-        biased, weights = capped, ops.softmax(capped)
-        y = weights @ repeat(v, group, 1)
-    return [_merged(y, query), k, v, (scores, capped, biased, weights)[qk_matmul_output_mode]]
+    shared = [repeat(x, q.shape[1] // k.shape[1], 1) for x in (k, v)]
+    offsets = list(map(_additive, masks))
+    y, *scores = attend(q, shared[0], shared[1], offsets, scale=scale, softcap=softcap)
+    return [_merged(y, query), k, v, broadcast(scores[qk_matmul_output_mode], scores[0].shape)]
 
 
 @rule("RotaryEmbedding")

@@ -1,35 +1,85 @@
-"""Convolution and its transpose. A third spatial axis is folded into the batch and the channels."""
+"""Convolution and its transpose, and the attributes of windows that pooling shares with them."""
 
-import functools
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Literal, TypeAlias
 
 from lamina.errors import ShapeError
 from lamina.interop.onnx.limits import affordable
 from lamina.interop.onnx.operators.shapes import framed
-from lamina.interop.onnx.operators.windows import (
-    AutoPad,
-    auto_padded,
-    declared_windows,
-    option,
-    padding_option,
-    shared,
-)
 from lamina.interop.onnx.rules import rule
 from lamina.ir.composites.basic import per_channel
 from lamina.ir.composites.sequences import widened
 from lamina.ir.composites.spatial import (
+    Padding,
     SpatialConvolution,
     SpatialFullConvolution,
-    TemporalConvolution,
 )
-from lamina.ir.functions.shapes import stack
-from lamina.ir.primitives.movement import Pad, along, pad
+from lamina.ir.options import whole
+from lamina.ir.primitives.movement import pad
 from lamina.ir.primitives.windows import Window
-from lamina.ir.tensor import Tensor
+from lamina.ir.tensor import Shape, Tensor
+
+AutoPad: TypeAlias = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 
 DEEPEST_KERNEL = 256
 """Each tap along a third axis is a node of its own."""
+
+
+def declared_windows(
+    x: Tensor,
+    kernel_shape: Sequence[int],
+    strides: Sequence[int] = (),
+    dilations: Sequence[int] = (),
+    pads: Sequence[int] = (),
+) -> list[Window]:
+    """The window along each spatial axis of `x`, with the padding that the node spells out."""
+    rank = x.ndim - 2
+    strides, dilations, pads = (
+        strides or [1] * rank,
+        dilations or [1] * rank,
+        pads or [0] * 2 * rank,
+    )
+    if not 1 <= rank <= 3 or {len(kernel_shape), len(strides), len(dilations), len(pads) / 2} != {
+        rank
+    }:
+        raise ShapeError(
+            f"a kernel of {list(kernel_shape)}, with its strides, dilations and pads, does not fit "
+            f"shape {x.shape}, which needs a batch, channels and one to three spatial axes"
+        )
+    for number in (*kernel_shape, *strides, *dilations):
+        whole(number, "each of kernel_shape, strides and dilations")
+    for number in pads:
+        whole(number, "each of pads", least=0)
+    windows = list(map(Window, kernel_shape, strides, dilations, pads[:rank], pads[rank:]))
+    affordable(tuple(max(*window, window.span) for window in windows))
+    return windows
+
+
+def shared(total: int, auto_pad: AutoPad) -> tuple[int, int]:
+    """`total` cells of padding, as those before and those after."""
+    before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+    return before, total - before
+
+
+def auto_padded(windows: Sequence[Window], extents: Shape, auto_pad: AutoPad) -> list[Window]:
+    def padded(window: Window, extent: int) -> Window:
+        before, after = shared(0 if auto_pad == "VALID" else window.same_padding(extent), auto_pad)
+        return window._replace(before=before, after=after)
+
+    return list(windows) if auto_pad == "NOTSET" else list(map(padded, windows, extents))
+
+
+def padding_option(windows: Sequence[Window], extents: Shape) -> Padding | None:
+    """The padding of `windows` as our operators name it, if they can."""
+    if all(window.before == window.after for window in windows):
+        return tuple(window.before for window in windows)
+    return "same" if list(windows) == auto_padded(windows, extents, "SAME_UPPER") else None
+
+
+def steps(windows: Sequence[Window]) -> dict[str, Any]:
+    """The options of our operators that say how `windows` move."""
+    _, stride, dilation, _, _ = zip(*windows, strict=True)
+    return {"dimensions": len(windows), "stride": stride, "dilation": dilation}
 
 
 def _windows(x: Tensor, weight: Tensor, geometry: dict[str, Any]) -> list[Window]:
@@ -52,37 +102,10 @@ def convolution(
     **geometry: Any,
 ) -> Tensor:
     windows = auto_padded(_windows(x, weight, geometry), x.shape[2:], auto_pad)
-    convolve = _convolve_volumes if len(windows) == 3 else _convolve
-    return convolve(x, weight, bias, windows, group)
-
-
-def _convolve(
-    x: Tensor, weight: Tensor, bias: Tensor | None, windows: Sequence[Window], groups: int
-) -> Tensor:
     if (padding := padding_option(windows, x.shape[2:])) is None:
         x, padding = pad(x, ((0, 0), (0, 0), *((w.before, w.after) for w in windows))), 0
-    y: Tensor = (TemporalConvolution if len(windows) == 1 else SpatialConvolution)(
-        stride=option([window.stride for window in windows]),
-        dilation=option([window.dilation for window in windows]),
-        padding=padding,
-        groups=groups,
-    )(x, weight, bias)
+    y: Tensor = SpatialConvolution(padding=padding, groups=group, **steps(windows))(x, weight, bias)
     return y
-
-
-def _convolve_volumes(
-    x: Tensor, weight: Tensor, bias: Tensor | None, windows: Sequence[Window], groups: int
-) -> Tensor:
-    """Each channel's taps along the depth become as many channels, which keeps groups whole."""
-    depth, (batch, channels, extent, *plane) = windows[0], x.shape
-    if (positions := depth.positions(extent)) < 1:
-        raise ShapeError(f"a window of depth {depth.span} does not fit in shape {x.shape}")
-    padded = pad(x, ((0, 0), (0, 0), (depth.before, depth.after), (0, 0), (0, 0))).swapaxes(1, 2)
-    taps = stack([padded[:, depth.cells(tap, positions)] for tap in range(depth.size)], 3)
-    images = taps.reshape(batch * positions, channels * depth.size, *plane)
-    flat = weight.reshape(len(weight), weight.shape[1] * depth.size, *weight.shape[3:])
-    y = _convolve(images, flat, bias, windows[1:], groups)
-    return y.reshape(batch, positions, *y.shape[1:]).swapaxes(1, 2)
 
 
 @rule("ConvTranspose")
@@ -98,7 +121,8 @@ def transposed_convolution(
     **geometry: Any,
 ) -> Tensor:
     windows = _windows(x, weight, geometry)
-    y = _spread(x, weight, windows, group)
+    y: Tensor = SpatialFullConvolution(groups=group, **steps(windows))(x, weight)
+    affordable(y.shape)
     extras = output_padding or [0] * len(windows)
     sizes = list(output_shape[-len(windows) :])
     if not sizes and auto_pad.startswith("SAME"):
@@ -116,28 +140,3 @@ def transposed_convolution(
     ]
     y = framed(y, [(0, 0), (0, 0), *margins])
     return y if bias is None else y + widened(per_channel(bias, y.shape[1], "bias"), y.ndim - 1)
-
-
-def _spread(x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int) -> Tensor:
-    """The transposed convolution, over all the cells that any window covers."""
-    if len(windows) == 1:
-        return _spread(x[:, :, None], weight[:, :, None], [Window(1), *windows], groups)[:, :, 0]
-    if len(windows) == 2:
-        y: Tensor = SpatialFullConvolution(
-            stride=option([window.stride for window in windows]),
-            dilation=option([window.dilation for window in windows]),
-            groups=groups,
-        )(x, weight)
-        return y
-    depth, (batch, channels, extent, *plane) = windows[0], x.shape
-    images = x.swapaxes(1, 2).reshape(batch * extent, channels, *plane)
-    flat = weight.reshape(len(weight), weight.shape[1] * depth.size, *weight.shape[3:])
-    y = _spread(images, flat, windows[1:], groups)
-    outputs, covered = weight.shape[1] * groups, (extent - 1) * depth.stride + depth.span
-    taps = y.reshape(batch, extent, outputs, depth.size, *y.shape[2:]).swapaxes(1, 2)
-    shape = affordable((batch, outputs, covered, *y.shape[2:]))
-    placed: Iterator[Tensor] = (
-        Pad(along(shape, 2, range(covered)[depth.cells(tap, extent)]), shape)(taps[:, :, :, tap])
-        for tap in range(depth.size)
-    )
-    return functools.reduce(Tensor.__add__, placed)

@@ -1,4 +1,4 @@
-"""Pooling. A box is pooled plane by plane, and then along its depth."""
+"""Pooling, whose padding may be more uneven than our layers' options can say."""
 
 import functools
 import math
@@ -9,17 +9,18 @@ import numpy as np
 
 from lamina.errors import ShapeError
 from lamina.interop.onnx.limits import affordable
-from lamina.interop.onnx.operators.windows import (
+from lamina.interop.onnx.operators.convolution import (
     AutoPad,
     auto_padded,
     declared_windows,
-    option,
     padding_option,
+    steps,
 )
 from lamina.interop.onnx.patterns import Mean
 from lamina.interop.onnx.program import Operation
 from lamina.interop.onnx.rules import rule
 from lamina.ir import dtypes
+from lamina.ir.composites import pooling
 from lamina.ir.composites.sequences import widened
 from lamina.ir.composites.spatial import SpatialAveragePooling, SpatialMaxPooling
 from lamina.ir.functions.logic import isnan
@@ -27,11 +28,10 @@ from lamina.ir.functions.reductions import first_true
 from lamina.ir.functions.shapes import moveaxis
 from lamina.ir.functions.subscripts import take, take_along_axis
 from lamina.ir.options import whole
-from lamina.ir.primitives.elementwise import as_float, where
+from lamina.ir.primitives.elementwise import cast, where
 from lamina.ir.primitives.leaves import Iota
 from lamina.ir.primitives.movement import broadcast
-from lamina.ir.primitives.pooling import MaxPool, SumPool
-from lamina.ir.primitives.windows import Window, Windows
+from lamina.ir.primitives.windows import Window
 from lamina.ir.tensor import Tensor
 
 
@@ -55,34 +55,11 @@ class _Geometry:
         padding = padding_option(self.padded, self.extents)
         if padding is None or (padding == "same" and self.rounds_up):
             return None
-        return {
-            "window": option([window.size for window in self.padded]),
-            "stride": option([window.stride for window in self.padded]),
-            "padding": padding,
-            "ceil_mode": self.rounds_up,
-        }
+        options = {"padding": padding, "ceil_mode": self.rounds_up, **steps(self.padded)}
+        return {"window": tuple(window.size for window in self.padded), **options}
 
-    def pooled(self, x: Tensor, pool: Callable[[Windows, Tensor], Tensor]) -> Tensor:
-        return moveaxis(_pooled(moveaxis(as_float(x), 1, -1), self.windows, pool), -1, 1)
-
-
-def _pooled(
-    x: Tensor, windows: Sequence[Window], pool: Callable[[Windows, Tensor], Tensor]
-) -> Tensor:
-    """`x` is [batch, *spatial, channels]."""
-    if len(windows) == 1:
-        return pool((Window(1), windows[0]), x[:, None])[:, 0]
-    if len(windows) == 2:
-        return pool((windows[0], windows[1]), x)
-    batch, depth, *_, channels = x.shape
-    planes = _pooled(x.reshape(batch * depth, *x.shape[2:]), windows[1:], pool)
-    columns = planes.reshape(batch, depth, math.prod(planes.shape[1:3]), channels)
-    y = pool((windows[0], Window(1)), columns)
-    return y.reshape(*y.shape[:2], *planes.shape[1:])
-
-
-def _sums(windows: Windows, images: Tensor) -> Any:
-    return SumPool(windows)(images)
+    def pooled(self, x: Tensor, pool: Callable[[Tensor, Sequence[Window]], Tensor]) -> Tensor:
+        return moveaxis(pool(moveaxis(cast(x, dtypes.FLOAT), 1, -1), self.windows), -1, 1)
 
 
 @rule("MaxPool")
@@ -96,7 +73,7 @@ def max_pool(
     elif options := geometry.layer_options():
         y = SpatialMaxPooling(**options)(x)
     else:
-        y = geometry.pooled(x, lambda windows, images: MaxPool(windows)(images)[0])
+        y = geometry.pooled(x, pooling.max_pool)
     return y if outputs == 1 else (y, _Taps(x, geometry.windows).places(y, storage_order))
 
 
@@ -152,24 +129,16 @@ def average_pool(x: Tensor, *, auto_pad: AutoPad, count_include_pad: int, **decl
     geometry = _Geometry(x, auto_pad, **declared)
     if options := geometry.layer_options():
         return SpatialAveragePooling(**options, count_include_pad=bool(count_include_pad))(x)
-
-    def counted(window: Window, extent: int, positions: int) -> Any:
-        """How many taps of each window count. Ceil mode's overhang never does."""
-        low, high = (-window.before, extent + window.after) if count_include_pad else (0, extent)
-        starts = np.arange(positions) * window.stride - window.before
-        below = [
-            np.clip(-((starts - end) // window.dilation), 0, window.size) for end in (low, high)
-        ]
-        return below[1] - below[0]
-
-    sums = geometry.pooled(x, _sums)
-    per_axis = map(counted, geometry.padded, geometry.extents, affordable(sums.shape)[2:])
-    return sums / functools.reduce(np.multiply.outer, per_axis).astype(np.float32)
+    sums = geometry.pooled(x, pooling.sum_pool)
+    positions = affordable(sums.shape)[2:]
+    counts = pooling.divisors(geometry.padded, geometry.extents, positions, bool(count_include_pad))
+    return sums / counts.astype(np.float32)
 
 
 @rule("LpPool")
 def lp_pool(x: Tensor, *, auto_pad: AutoPad, p: int, **declared: Any) -> Tensor:
-    return _Geometry(x, auto_pad, **declared).pooled(abs(x) ** whole(p, "p"), _sums) ** (1 / p)
+    powers = abs(x) ** whole(p, "p")
+    return _Geometry(x, auto_pad, **declared).pooled(powers, pooling.sum_pool) ** (1 / p)
 
 
 def _spatial_axes(x: Tensor) -> tuple[int, ...]:

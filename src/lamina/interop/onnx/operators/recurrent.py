@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM, as scans over steps that are written as our own cells are."""
+"""RNN, GRU and LSTM, as scans over the steps that our own cells take."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -8,17 +8,15 @@ from lamina.errors import ShapeError
 from lamina.interop.onnx.program import Operation
 from lamina.interop.onnx.rules import RULES, rule
 from lamina.ir import dtypes
-from lamina.ir.composites.basic import Linear
-from lamina.ir.composites.sequences import Chunks, SequenceReverse
+from lamina.ir.composites.sequences import SequenceReverse
 from lamina.ir.functions.shapes import stack
 from lamina.ir.primitives.elementwise import apply, where
 from lamina.ir.primitives.movement import full
 from lamina.ir.recurrence import recur
+from lamina.ir.recurrence.cells import Activation, Weights, clipped, gru_step, lstm_step
 from lamina.ir.tensor import Shape, Tensor
 
-Activation = Callable[[Tensor], Any]
 State = tuple[Tensor, ...]
-linear = Linear()
 
 _COEFFICIENTS: dict[str, dict[str, float]] = {
     "Relu": {},
@@ -45,57 +43,29 @@ _RETIRED: dict[str, Callable[..., Tensor]] = {
 class _Direction(NamedTuple):
     """What the step of one direction computes with."""
 
-    inward: Tensor
-    recurrent: Tensor
-    inward_bias: Tensor | None
-    recurrent_bias: Tensor | None
-    peepholes: Tensor | None
-    activations: Sequence[Activation]
-    clip: float | None
-
-    def summed(self, x: Tensor, h: Tensor) -> Any:
-        bias = None if self.inward_bias is None else self.inward_bias + self.recurrent_bias
-        return linear(x, self.inward, bias) + linear(h, self.recurrent)
-
-    def gate(self, activation: int, x: Tensor) -> Any:
-        return self.activations[activation](
-            x if self.clip is None else x.clip(-self.clip, self.clip)
-        )
+    weights: Weights
+    peepholes: dict[str, Tensor]
+    activations: tuple[Activation, ...]
 
 
 def _rnn_step(cell: _Direction, x: Tensor, state: State) -> tuple[Tensor, State]:
-    h = cell.gate(0, cell.summed(x, state[0]))
+    h = cell.activations[0](cell.weights.summed(x, *state))
     return h, (h,)
 
 
-def _gru_step(
-    cell: _Direction, x: Tensor, state: State, *, reset_after: int
-) -> tuple[Tensor, State]:
-    (h,) = state
-    x_z, x_r, x_n = Chunks(3)(linear(x, cell.inward, cell.inward_bias))
-    recurrent = [part for part in (cell.recurrent, cell.recurrent_bias) if part is not None]
-    if reset_after:
-        h_z, h_r, h_n = Chunks(3)(linear(h, *recurrent))
-        recalled = cell.gate(0, x_r + h_r) * h_n
-    else:
-        split = 2 * h.shape[1]
-        h_z, h_r = Chunks(2)(linear(h, *[part[:split] for part in recurrent]))
-        recalled = linear(cell.gate(0, x_r + h_r) * h, *[part[split:] for part in recurrent])
-    candidate = cell.gate(1, x_n + recalled)
-    h = candidate + cell.gate(0, x_z + h_z) * (h - candidate)
+def _gru_step(cell: _Direction, x: Tensor, state: State, **options: Any) -> tuple[Tensor, State]:
+    h = gru_step(cell.weights, x, *state, order="zrn", activations=cell.activations, **options)
     return h, (h,)
 
 
-def _lstm_step(cell: _Direction, x: Tensor, state: State, *, coupled: int) -> tuple[Tensor, State]:
-    def peeping(gate: Tensor, c: Tensor, row: int) -> Any:
-        return cell.gate(0, gate if cell.peepholes is None else gate + c * cell.peepholes[row])
-
-    h, c = state
-    i, o, f, g = Chunks(4)(cell.summed(x, h))
-    admitted = peeping(i, c, 0)
-    c = (1 - admitted if coupled else peeping(f, c, 2)) * c + admitted * cell.gate(1, g)
-    h = peeping(o, c, 1) * cell.activations[2](c)
+def _lstm_step(cell: _Direction, x: Tensor, state: State, **options: Any) -> tuple[Tensor, State]:
+    options |= {"activations": cell.activations, "peepholes": cell.peepholes}
+    h, c = lstm_step(cell.weights, x, *state, order="iofg", **options)
     return h, (h, c)
+
+
+def _after_clip(activation: Activation, bound: float | None) -> Activation:
+    return lambda x: activation(clipped(x, bound))
 
 
 def _activations(names: Sequence[str], **given: Iterator[float]) -> Iterator[Activation]:
@@ -144,16 +114,14 @@ def _scanned(
 
     results = []
     for index in range(count):
-        biases = (None, None) if bias is None else bias[index].reshape(2, gates * units)
-        cell = _Direction(
-            inward[index],
-            recurrent[index],
-            biases[0],
-            biases[1],
-            None if peepholes is None else peepholes[index].reshape(3, units),
-            functions[index * len(usual) :],
-            clip,
-        )
+        weights = Weights([inward[index]], [recurrent[index]])
+        if bias is not None:
+            for side, part in zip(weights, bias[index].reshape(2, gates * units), strict=True):
+                side.append(part)
+        rows = () if peepholes is None else peepholes[index].reshape(3, units)
+        own = functions[index * len(usual) :]
+        own[:2] = [_after_clip(each, clip) for each in own[:2]]  # not that of an LSTM's output
+        cell = _Direction(weights, dict(zip("iof", rows, strict=False)), tuple(own))
         state = tuple(
             full((1, units), 0, dtypes.FLOAT) if each is None else each.take(index, layout)
             for each in initial

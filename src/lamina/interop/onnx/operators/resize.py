@@ -1,7 +1,5 @@
-"""Resizing, one axis at a time. Which cells each result blends is worked out while tracing."""
+"""Resize and Upsample: where in the input each of ONNX's options puts the cells of the result."""
 
-import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -10,11 +8,10 @@ import numpy as np
 from lamina.errors import ShapeError
 from lamina.interop.onnx.limits import affordable
 from lamina.interop.onnx.rules import rule
+from lamina.ir.composites.resize import Interpolation, nearest
 from lamina.ir.composites.sequences import widened
-from lamina.ir.functions.patterns import repeat
 from lamina.ir.functions.shapes import normalize_axes
-from lamina.ir.functions.subscripts import take
-from lamina.ir.primitives.elementwise import apply, as_float, where
+from lamina.ir.primitives.elementwise import apply, where
 from lamina.ir.primitives.leaves import as_tensor
 from lamina.ir.tensor import Tensor
 
@@ -79,12 +76,6 @@ class _Stretch(NamedTuple):
         return centres - 0.5
 
 
-def _cubic(a: float, distance: np.ndarray) -> Any:
-    near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
-    far = ((distance - 5) * distance + 8) * distance * a - 4 * a
-    return np.select([distance <= 1, distance < 2], [near, far])
-
-
 def _sizes(
     extents: Sequence[int], scales: list[float] | None, sizes: list[int] | None, policy: str
 ) -> tuple[list[float], list[int]]:
@@ -101,31 +92,6 @@ def _sizes(
         return ratios.tolist(), list(map(int, given))
     scale = ratios.min() if policy == "not_larger" else ratios.max()
     return [float(scale)] * len(extents), [int(float(scale * n) + 0.5) for n in extents]
-
-
-def _nearest(x: Tensor, axis: int, sources: np.ndarray, rounding: str) -> Tensor:
-    extent = x.shape[axis]
-    cells = _ROUNDINGS[rounding](sources).clip(0, extent - 1).astype(np.int64)
-    times = len(cells) // extent
-    is_repeat = np.array_equal(cells, np.arange(extent).repeat(times))
-    return repeat(x, times, axis) if is_repeat else take(x, cells, axis)
-
-
-def _blended(
-    x: Tensor,
-    axis: int,
-    sources: np.ndarray,
-    kernel: Callable[[np.ndarray], np.ndarray],
-    reach: int,
-    exclude_outside: int,
-) -> Tensor:
-    affordable((2 * reach, len(sources), x.size // x.shape[axis]))
-    cells = np.floor(sources).astype(np.int64) + np.arange(1 - reach, reach + 1)[:, None]
-    inside = cells.clip(0, x.shape[axis] - 1)
-    weights = kernel(abs(cells - sources)) * ((cells == inside) | (not exclude_outside))
-    totals = weights.sum(0)
-    shares = as_tensor(weights / np.where(totals == 0, 1, totals))
-    return (take(as_float(x), inside, axis) * widened(shares, x.ndim + 1 - axis)).sum(axis)
 
 
 @rule("Resize")
@@ -156,8 +122,7 @@ def resize(
         raise ShapeError(f"an axis may be resized to {LONGEST_AXIS} cells, not to {max(sizes)}")
     if len(bounds) != 2 * len(chosen):
         raise ShapeError(f"{bounds} is not a start and an end for each of the axes {chosen}")
-    radius = 2 if mode == "cubic" else 1
-    curve = functools.partial(_cubic, cubic_coeff_a) if mode == "cubic" else _triangle
+    cubic = cubic_coeff_a if mode == "cubic" else None
 
     y, stretches = x, map(_Stretch, extents, sizes, scales, bounds, bounds[len(chosen) :])
     for axis, stretch in zip(chosen, stretches, strict=True):
@@ -165,27 +130,19 @@ def resize(
             continue
         sources = stretch.sources(coordinate_transformation_mode).astype(np.float64)
         if mode == "nearest":
-            y = _nearest(
-                y, axis, sources, nearest_mode or ("ceil" if stretch.scale < 1 else "floor")
-            )
+            rounding = nearest_mode or ("ceil" if stretch.scale < 1 else "floor")
+            y = nearest(y, axis, _ROUNDINGS[rounding](sources))
         else:
             squeeze = min(stretch.scale, 1) if antialias else 1
-            kernel = functools.partial(_squeezed, curve, squeeze)
-            y = _blended(y, axis, sources, kernel, math.ceil(radius / squeeze), exclude_outside)
+            interpolation = Interpolation(cubic, squeeze, bool(exclude_outside))
+            affordable((2 * interpolation.reach, len(sources), y.size // y.shape[axis]))
+            y = interpolation(y, axis, sources, unroll=False)  # antialiasing may need many taps
         if crops:
             outside = as_tensor((sources < 0) | (sources > stretch.extent - 1))
             y = where(widened(outside, y.ndim - axis), extrapolation_value, y)
     if y.dtype == x.dtype or x.dtype.kind not in "iu":
         return y
     return apply("rint", y).clip(np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
-
-
-def _triangle(distance: np.ndarray) -> Any:
-    return np.maximum(1 - distance, 0)
-
-
-def _squeezed(curve: Callable[[np.ndarray], Any], factor: float, distance: np.ndarray) -> Any:
-    return curve(distance * factor)
 
 
 @rule("Upsample")

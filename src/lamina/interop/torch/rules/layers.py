@@ -6,11 +6,11 @@ import numpy as np
 
 from lamina import ir, ops
 from lamina.interop.torch.rules.table import require, rule
+from lamina.ir.composites.attention import attend
 from lamina.ir.composites.basic import Embedding
 from lamina.ir.composites.normalization import Standardize, affine, moments
 from lamina.ir.primitives.movement import full
 from lamina.ir.tensor import Tensor
-from lamina.nn.layers.attention import attend
 
 rule("linear")(ir.Linear())
 
@@ -132,4 +132,4 @@ def _attention(
         key, value = (x.repeat(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
     masks = [] if mask is None else [~mask if mask.dtype == bool else mask]
     dropout = ir.Dropout(p, True) if p else None
-    return attend(query, key, value, masks, causal=causal, scale=scale, dropout=dropout)
+    return attend(query, key, value, masks, causal=causal, scale=scale, dropout=dropout).output

@@ -1,37 +1,31 @@
-"""PyTorch's recurrent layers, as scans over our own cells."""
+"""PyTorch's recurrent layers, as scans over the steps that our own cells take."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from lamina import ir, ops
 from lamina.interop.torch.rules.table import rule
 from lamina.ir.functions.shapes import concatenate, stack
-from lamina.ir.tensor import Shape, Tensor
-from lamina.nn.layers.recurrent.cells import GRUCell, LSTMCell, RNNCell
+from lamina.ir.recurrence.cells import Weights, gru_step, lstm_step
+from lamina.ir.tensor import Tensor
 
 
-def _cell(kind: str, weights: Sequence[Any], projection: Tensor | None = None) -> Any:
-    """A cell that computes with `(w_ih, w_hh, b_ih, b_hh)` in place of parameters of its own."""
-    given = {"_ih": weights[0::2], "_hh": weights[1::2], "_hr": [projection]}
-
-    def borrowed(x: Tensor, shape: Shape, bias_shape: Shape | None, suffix: str) -> list[Tensor]:
-        return [tensor for tensor in given[suffix] if tensor is not None]
-
-    rows = len(weights[0])
-    cell: Any
+def _step(kind: str, x: Tensor, state: Any, *given: Tensor | None, projection: Any = None) -> Any:
+    """The next state. `given` is `(w_ih, w_hh, b_ih, b_hh)`, perhaps without the biases."""
+    weights = Weights(*([each for each in given[side::2] if each is not None] for side in (0, 1)))
     if kind == "lstm":
-        cell = LSTMCell(rows // 4, projection=None if projection is None else len(projection))
-    elif kind == "gru":
-        cell = GRUCell(rows // 3)
-    else:
-        cell = RNNCell(rows, activation=ops.relu) if kind == "rnn_relu" else RNNCell(rows)
-    cell.weights = borrowed
-    return cell
+        h, c = lstm_step(weights, x, *state)
+        return h if projection is None else ir.Linear()(h, projection), c
+    if kind == "gru":
+        return gru_step(weights, x, state)
+    return (ops.relu if kind == "rnn_relu" else np.tanh)(weights.summed(x, state))
 
 
-def _step(kind: str, x: Tensor, state: Any, *weights: Tensor | None) -> Any:
-    return _cell(kind, weights).step(x, state)[1]
+def _scanned(kind: str, weights: list[Tensor], projection: Any, x: Tensor, state: Any) -> Any:
+    state = _step(kind, x, state, *weights, projection=projection)
+    return state[0] if kind == "lstm" else state, state
 
 
 for _kind in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
@@ -55,7 +49,9 @@ def _recurrence(
             weights = parameters[index * count : (index + 1) * count]
             initial = tuple(part[index] for part in state)
             y, final = ir.recur(
-                _cell(kind, weights[:own], *weights[own:]).step,
+                functools.partial(
+                    _scanned, kind, weights[:own], weights[own] if count > own else None
+                ),
                 x,
                 initial if kind == "lstm" else initial[0],
                 time_major=not batch_first,

@@ -1,57 +1,37 @@
-"""Convolution and pooling along one or two axes."""
+"""Convolution, pooling and resizing along one to three axes."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from lamina import ir
-from lamina.interop.torch.rules.table import require, rule
-from lamina.ir.functions.shapes import expand_dims, squeeze
+from lamina.interop.torch.rules.table import rule
+from lamina.ir.composites.resize import MODES, Resize
 from lamina.ir.tensor import Tensor
 
 
-def _pair(values: Any, rank: int, neutral: int) -> Any:
-    """An option of `rank` axes as one of two, where a sequence is an image of one row."""
-    if isinstance(values, str):
-        return values
-    values = [values] if isinstance(values, int) else values
-    return (values[0] if rank == 2 else neutral, values[-1])
+def _options(dimensions: int, **given: Any) -> dict[str, Any]:
+    """In PyTorch's operators, a list of one number stands for that number on every axis."""
+    single = {
+        name: x[0] for name, x in given.items() if isinstance(x, list | tuple) and len(x) == 1
+    }
+    return given | single | {"dimensions": dimensions}
 
 
-def _on_images(operator: Callable[..., Tensor], rank: int, x: Tensor, *others: Any) -> Tensor:
-    return operator(x, *others) if rank == 2 else squeeze(operator(expand_dims(x, -2), *others), -2)
-
-
-@rule("conv1d.* conv2d.*")
+@rule("conv1d.* conv2d.* conv3d.*")
 def _convolution(
     x: Tensor, weight: Tensor, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int
 ) -> Any:
-    require(weight.ndim < 5, "convolution along three axes")
-    options = {"stride": stride, "padding": padding, "dilation": dilation}
-    if weight.ndim == 4:
-        pairs = {name: _pair(value, 2, 0) for name, value in options.items()}
-        return ir.SpatialConvolution(groups=groups, **pairs)(x, weight, bias)
-    single: dict[str, Any] = {
-        name: value if isinstance(value, str) else value[0] for name, value in options.items()
-    }
-    return ir.TemporalConvolution(groups=groups, **single)(x, weight, bias)
+    options = _options(weight.ndim - 2, stride=stride, padding=padding, dilation=dilation)
+    return ir.SpatialConvolution(groups=groups, **options)(x, weight, bias)
 
 
-@rule("conv_transpose1d conv_transpose2d.input")
-def _transposed(x: Tensor, weight: Tensor, bias: Any, *options: Any) -> Tensor:
-    stride, padding, output_padding, groups, dilation = options
-    rank = weight.ndim - 2
-    require(rank < 3, "convolution along three axes")
-    operator = ir.SpatialFullConvolution(
-        stride=_pair(stride, rank, 1),
-        padding=_pair(padding, rank, 0),
-        output_padding=_pair(output_padding, rank, 0),
-        dilation=_pair(dilation, rank, 1),
-        groups=groups,
-    )
-    return _on_images(operator, rank, x, weight if rank == 2 else expand_dims(weight, 2), bias)
+@rule("conv_transpose1d conv_transpose2d.input conv_transpose3d.input")
+def _transposed(x: Tensor, weight: Tensor, bias: Any, *values: Any) -> Any:
+    names = ("stride", "padding", "output_padding", "groups", "dilation")
+    options = _options(weight.ndim - 2, **dict(zip(names, values, strict=True)))
+    return ir.SpatialFullConvolution(**options)(x, weight, bias)
 
 
 @rule("convolution")
@@ -62,37 +42,34 @@ def _either_convolution(x: Tensor, weight: Tensor, bias: Any, *options: Any) -> 
     return _convolution(x, weight, bias, stride, padding, dilation, groups)
 
 
-def _geometry(rank: int, window: Any, stride: Any, padding: Any, ceil_mode: bool) -> dict[str, Any]:
-    return {
-        "window": _pair(window, rank, 1),
-        "stride": _pair(stride or window, rank, 1),
-        "padding": _pair(padding, rank, 0),
-        "ceil_mode": ceil_mode,
-    }
-
-
-@rule("max_pool2d")
-def _max_pool(x: Tensor, window: Any, stride: Any, padding: Any, dilation: Any, ceil: bool) -> Any:
-    require(_pair(dilation, 2, 1) == (1, 1), "dilation")
-    return ir.SpatialMaxPooling(**_geometry(2, window, stride, padding, ceil))(x)
-
-
-def _average_pool(rank: int, x: Tensor, *options: Any) -> Tensor:
-    counts_padding, divisor = (*options[4:], None)[:2]
-    operator = ir.SpatialAveragePooling(
-        **_geometry(rank, *options[:4]), count_include_pad=bool(counts_padding), divide=not divisor
+def _max_pool(rank: int, x: Tensor, window: Any, stride: Any, padding: Any, *others: Any) -> Any:
+    dilation, ceil_mode = others
+    options = _options(
+        rank, window=window, stride=stride or None, padding=padding, dilation=dilation
     )
-    y = _on_images(operator, rank, x)
+    return ir.SpatialMaxPooling(**options, ceil_mode=ceil_mode)(x)
+
+
+def _average_pool(
+    rank: int, x: Tensor, window: Any, stride: Any, padding: Any, *others: Any
+) -> Any:
+    ceil_mode, counts_padding, divisor = (*others, None)[:3]
+    y = ir.SpatialAveragePooling(
+        **_options(rank, window=window, stride=stride or None, padding=padding),
+        ceil_mode=bool(ceil_mode),
+        count_include_pad=bool(counts_padding),
+        divide=not divisor,
+    )(x)
     return y / divisor if divisor else y
 
 
-def _adaptive(kind: Any, x: Tensor, sizes: list[int]) -> Tensor:
+def _adaptive(kind: Any, x: Tensor, sizes: list[int]) -> Any:
     rank = len(sizes)
     if set(sizes) == {1}:
-        return _on_images(kind(None), rank, x)
+        return kind(None, dimensions=rank)(x)
     windows = [divmod(extent, size) for extent, size in zip(x.shape[-rank:], sizes, strict=True)]
     if not any(rest for _, rest in windows):
-        return _on_images(kind(_pair([window for window, _ in windows], rank, 1)), rank, x)
+        return kind([window for window, _ in windows], dimensions=rank)(x)
     reduce: Any = np.max if kind is ir.SpatialMaxPooling else np.mean
     for axis, size in enumerate(sizes, -rank):  # windows of unequal sizes, which may overlap
         rows, extent = x.swapaxes(axis, 0), x.shape[axis]
@@ -102,22 +79,21 @@ def _adaptive(kind: Any, x: Tensor, sizes: list[int]) -> Tensor:
     return x
 
 
-@rule("avg_pool3d")
-def _average_over_depth(x: Tensor, window: Any, stride: Any, padding: Any, *options: Any) -> Tensor:
-    """What `LocalResponseNorm` is made of."""
-    geometry = [window, stride or window, padding]
-    flat = [(*values[1:],) for values in geometry] == [(1, 1), (1, 1), (0, 0)]
-    require(flat, "pooling along three axes")
-    rows = x.reshape(*x.shape[:-2], x.shape[-2] * x.shape[-1])
-    y = _average_pool(2, rows, *[values[:2] for values in geometry], *options)
-    return y.reshape(*y.shape[:-1], *x.shape[-2:])
+def _resize(mode: str, x: Tensor, sizes: Any, *others: Any) -> Any:
+    """Only the modes that interpolate have `align_corners` before their factors."""
+    corners, factors = (False, *others)[-2:]
+    wanted = {"size": sizes} if sizes else {"scale_factor": factors}
+    return Resize(**wanted, mode=mode, align_corners=corners)(x)
 
 
-rule("avg_pool1d")(functools.partial(_average_pool, 1))
-rule("avg_pool2d")(functools.partial(_average_pool, 2))
-rule("adaptive_avg_pool1d adaptive_avg_pool2d _adaptive_avg_pool2d")(
-    functools.partial(_adaptive, ir.SpatialAveragePooling)
-)
-rule("adaptive_max_pool1d adaptive_max_pool2d")(
-    lambda x, sizes: [_adaptive(ir.SpatialMaxPooling, x, sizes)]
-)
+for _rank in (1, 2, 3):
+    rule(f"avg_pool{_rank}d")(functools.partial(_average_pool, _rank))
+    rule(f"adaptive_avg_pool{_rank}d _adaptive_avg_pool{_rank}d")(
+        functools.partial(_adaptive, ir.SpatialAveragePooling)
+    )
+for _rank in (2, 3):  # PyTorch decomposes these on sequences to those on images
+    rule(f"max_pool{_rank}d")(functools.partial(_max_pool, _rank))
+    rule(f"adaptive_max_pool{_rank}d")(lambda x, sizes: [_adaptive(ir.SpatialMaxPooling, x, sizes)])
+for _mode, _ranks in MODES.items():
+    _name = "_upsample_nearest_exact" if _mode == "nearest-exact" else f"upsample_{_mode}"
+    rule(" ".join(f"{_name}{rank}d.vec" for rank in _ranks))(functools.partial(_resize, _mode))

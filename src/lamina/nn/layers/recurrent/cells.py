@@ -5,20 +5,16 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from lamina import ir
 from lamina.errors import ArgumentError, ShapeError
-from lamina.ir.composites.sequences import Chunks
 from lamina.ir.options import real, whole
 from lamina.ir.primitives.elementwise import as_float
+from lamina.ir.recurrence.cells import Activation, Weights, clipped, gru_step, linear, lstm_step
 from lamina.ir.tensor import Shape, Tensor
 from lamina.nn.layers.dense import Weighted, WeightOptions
 from lamina.nn.layers.recurrent.cell import Cell, conforming, pair_of
 from lamina.nn.parameters import Initializer, fan_in_uniform
 from lamina.ops import sigmoid
 from lamina.tables import Activity
-
-Activation = Callable[[Any], Any]
-linear = ir.Linear()
 
 
 class _Gated(Weighted, Cell):
@@ -60,25 +56,17 @@ class _Gated(Weighted, Cell):
     def step(self, x: Tensor, state: Any) -> tuple[Tensor, Activity]:
         raise NotImplementedError
 
-    def side(self, x: Tensor, suffix: str) -> list[Tensor]:
-        """The weight and perhaps the bias through which the gates see `x`."""
+    def gate_weights(self, x: Tensor, h: Tensor) -> Weights:
         rows = self.gates * self.units
-        return self.weights(x, (rows, x.shape[1]), (rows,), suffix)
-
-    def summed(self, x: Tensor, h: Tensor) -> Tensor:
-        """`W_ih x + b_ih + W_hh h + b_hh`."""
-        (inward, *biases), (recurrent, *others) = self.side(x, "_ih"), self.side(h, "_hh")
-        gates: Tensor = linear(x, inward, *map(Tensor.__add__, biases, others)) + linear(
-            h, recurrent
-        )
-        return gates
+        inward = self.weights(x, (rows, x.shape[1]), (rows,), "_ih")
+        return Weights(inward, self.weights(h, (rows, h.shape[1]), (rows,), "_hh"))
 
 
 class RNNCell(_Gated):
     """`h = activation(W_ih x + b_ih + W_hh h + b_hh)`. The state is `h`."""
 
     def step(self, x: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
-        h = self.activation(self.summed(x, h))
+        h = self.activation(self.gate_weights(x, h).summed(x, h))
         return h, h
 
 
@@ -128,29 +116,24 @@ class LSTMCell(_Gated):
 
     def step(self, x: Tensor, state: tuple[Tensor, Tensor]) -> tuple[Tensor, Activity]:
         h, c = state
-        i, f, g, o = Chunks(4)(self.summed(x, h))
-        f = f + self.forget_bias if self.forget_bias else f
-        c = sigmoid(self._peeping(f, c, "f")) * c + sigmoid(
-            self._peeping(i, c, "i")
-        ) * self.activation(g)
-        c = _clipped(c, self.cell_clip)
-        h = sigmoid(self._peeping(o, c, "o")) * self.activation(c)
+        weights, peeping = self.gate_weights(x, h), "fio" if self.peepholes else ""
+        h, c = lstm_step(
+            weights,
+            x,
+            h,
+            c,
+            activations=(sigmoid, self.activation, self.activation),
+            peepholes={at: self.weights(c, (self.units,), None, f"_c{at}")[0] for at in peeping},
+            forget_bias=self.forget_bias,
+            cell_clip=self.cell_clip,
+        )
         if self.projection:
             weight = self.weights(h, (self.projection, self.units), None, "_hr")[0]
-            h = _clipped(linear(h, weight), self.projection_clip)
+            h = clipped(linear(h, weight), self.projection_clip)
         return h, (h, c)
 
     def map_visible(self, function: Callable[[Activity], Activity], state: Activity) -> Activity:
         return function(state[0]), state[1]
-
-    def _peeping(self, gate: Tensor, c: Tensor, name: str) -> Tensor:
-        if not self.peepholes:
-            return gate
-        return gate + c * self.weights(c, (self.units,), None, f"_c{name}")[0]
-
-
-def _clipped(x: Tensor, bound: float | None) -> Tensor:
-    return x if bound is None else x.clip(-bound, bound)
 
 
 class GRUCell(_Gated):
@@ -174,14 +157,6 @@ class GRUCell(_Gated):
         super().__init__(units, activation=activation, **options)
 
     def step(self, x: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
-        x_r, x_z, x_n = Chunks(3)(linear(x, *self.side(x, "_ih")))
-        recurrent, split = self.side(h, "_hh"), 2 * self.units
-        if self.reset_after:
-            h_r, h_z, h_n = Chunks(3)(linear(h, *recurrent))
-            recalled = sigmoid(x_r + h_r) * h_n
-        else:
-            h_r, h_z = Chunks(2)(linear(h, *[part[:split] for part in recurrent]))
-            recalled = linear(sigmoid(x_r + h_r) * h, *[part[split:] for part in recurrent])
-        candidate = self.activation(x_n + recalled)
-        h = candidate + sigmoid(x_z + h_z) * (h - candidate)
+        weights, activations = self.gate_weights(x, h), (sigmoid, self.activation)
+        h = gru_step(weights, x, h, activations=activations, reset_after=self.reset_after)
         return h, h

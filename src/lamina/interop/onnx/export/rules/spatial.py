@@ -1,19 +1,21 @@
-"""Convolution and pooling. ONNX has the channels first, and our primitives have them last."""
+"""Convolution, pooling and resizing. ONNX has the channels first, and our primitives last."""
 
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from lamina import ir
 from lamina.interop.onnx.export.draft import Draft, Operand
 from lamina.interop.onnx.export.rules.layers import on_floats
 from lamina.interop.onnx.export.rules.table import rule
-from lamina.ir.graph import ancestry
+from lamina.ir.composites.resize import Resize
 from lamina.ir.primitives.convolution import Convolution, TransposedConvolution
 from lamina.ir.primitives.movement import inverse
 from lamina.ir.primitives.pooling import MaxPool, SumPool
 from lamina.ir.primitives.windows import Window
-from lamina.ir.tensor import Tensor
+from lamina.ir.tensor import Shape, Tensor
 
 
 def _on_channels_first(
@@ -36,10 +38,10 @@ def _on_images(onnx: Draft, node: Any, function: Callable[[Operand], str]) -> st
     return onnx("Squeeze", _on_channels_first(onnx, batch, axis + 1, function), [0])
 
 
-def _primitive(node: Any, kind: type) -> Any:
-    """The primitive in the definition of a composite, which has worked out the windows."""
-    nodes = ancestry([node.operator.expand(*node.arguments(node.inputs))], set(node.inputs))
-    return next(each.operator for each in nodes if isinstance(each.operator, kind))
+def _extents(node: Any) -> Shape:
+    """Those of the spatial axes of a composite's input."""
+    shape: Shape = node.inputs[0].shape[-node.operator.dimensions - 1 :]
+    return shape[1:] if node.operator.data_format == "NCHW" else shape[:-1]
 
 
 def _pads(windows: Sequence[Window]) -> list[int]:
@@ -49,7 +51,7 @@ def _pads(windows: Sequence[Window]) -> list[int]:
 def _padded(onnx: Draft, images: Operand, windows: Sequence[Window], value: float) -> str:
     """All axes are listed, since ONNX Runtime mishandles Pad's `axes` beside a transposition."""
     pads = _pads(windows)
-    return onnx("Pad", images, [0, 0, *pads[:2], 0, 0, *pads[2:]], value)
+    return onnx("Pad", images, [0, 0, *pads[: len(windows)], 0, 0, *pads[len(windows) :]], value)
 
 
 def _geometry(windows: Sequence[Window], padding: Any = None) -> dict[str, Any]:
@@ -67,7 +69,7 @@ def _geometry(windows: Sequence[Window], padding: Any = None) -> dict[str, Any]:
 @rule(ir.SpatialConvolution, ir.SpatialShareConvolution, ir.TemporalConvolution, when=on_floats)
 def _convolution_layer(onnx: Draft, node: Any, x: Tensor, *parameters: Tensor | None) -> str:
     layer = node.operator
-    windows = _primitive(node, Convolution).windows[-len(layer.spatial_axes) :]
+    windows, _ = layer.geometry(_extents(node), node.inputs[1].shape[2:])
     attributes = {**_geometry(windows, layer.padding), "group": int(layer.groups)}
     return _on_images(onnx, node, lambda images: onnx("Conv", images, *parameters, **attributes))
 
@@ -101,7 +103,9 @@ def _transposed(onnx: Draft, node: Any, x: Tensor, weight: Tensor) -> str:
 
 
 def _is_plain_pooling(node: Any) -> bool:
-    return on_floats(node) and getattr(node.operator, "divide", True)
+    """Ceil mode could pad a dilated window by more than its size, which runtimes refuse."""
+    is_dilated = max(node.operator.sizes("dilation")) > 1
+    return on_floats(node) and getattr(node.operator, "divide", True) and not is_dilated
 
 
 @rule(ir.SpatialMaxPooling, ir.SpatialAveragePooling, when=_is_plain_pooling)
@@ -110,10 +114,7 @@ def _pooling_layer(onnx: Draft, node: Any, x: Tensor) -> str:
     kind = "MaxPool" if isinstance(layer, ir.SpatialMaxPooling) else "AveragePool"
     if layer.window is None and layer.stride is None and layer.padding in (0, "valid"):
         return _on_images(onnx, node, lambda images: onnx(f"Global{kind}", images))
-    images = x if x.ndim == 4 else x[None]
-    windows, _ = layer.windows(
-        images if layer.data_format == "NHWC" else images.transpose(0, 2, 3, 1)
-    )
+    windows, _ = layer.windows(_extents(node))
     counted = kind == "AveragePool" and layer.count_include_pad
     if layer.ceil_mode and layer.padding != "same":
         return _on_images(onnx, node, lambda y: _ceiled(onnx, kind, y, windows, counted))
@@ -145,3 +146,38 @@ def _pooling(onnx: Draft, node: Any, x: Tensor) -> Any:
     y = _on_channels_first(onnx, x, 3, pooled)
     # Which tap held a maximum matters only to gradients, and those have no rules.
     return onnx("Mul", y, float(windows[0].size * windows[1].size)) if is_sum else (y, 0)
+
+
+def _is_plain_resize(node: Any) -> bool:
+    """ONNX divides by a factor where we multiply by its reciprocal, which may pick other cells.
+
+    Whole factors are safe unless the reciprocal rounds down. Others export as gathers.
+    """
+    resize, x = node.operator, node.inputs[0]
+    if resize.size is not None:
+        return on_floats(node) and not resize.mode.startswith("nearest")
+    factors = resize.factors(x.ndim - 2)
+    return on_floats(node) and all(
+        f % 1 == 0 and float(np.float32(1 / f)) >= 1 / f for f in factors
+    )
+
+
+@rule(Resize, when=_is_plain_resize)
+def _resize(onnx: Draft, node: Any, x: Tensor) -> str:
+    resize, axis = node.operator, node.operator.channel_axis(x)
+    if resize.mode.startswith("nearest"):
+        transformation, attributes = "asymmetric", {"mode": "nearest", "nearest_mode": "floor"}
+    else:
+        transformation = "align_corners" if resize.align_corners else "half_pixel"
+        attributes = {"mode": "cubic" if resize.mode == "bicubic" else "linear"}
+    attributes["coordinate_transformation_mode"] = transformation
+
+    def resized(images: Operand) -> str:
+        if resize.size is None:
+            scales = [1.0, 1.0, *map(float, resize.factors(x.ndim - 2))]
+            return onnx("Resize", images, None, scales, **attributes)
+        batch, *others = node.outputs[0].shape
+        sizes = (batch, others.pop(axis - 1), *others)
+        return onnx("Resize", images, None, None, sizes, **attributes)
+
+    return _on_channels_first(onnx, x, axis, resized)
