@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lamina.errors import ShapeError
-from lamina.ir.primitives.elementwise import SinglePrecision
+from lamina.ir.primitives.elementwise import OperandAxes, SinglePrecision
 from lamina.ir.primitives.windows import Windows, padded, slid_shape, spread, taps
 from lamina.ir.tensor import Spec, Tensor
 
@@ -39,6 +39,9 @@ class Convolution(_Filtering):
             )
         return Spec(slid_shape(self.windows, x.shape, weight.shape[3]), x.dtype)
 
+    def operand_axes(self, axis: int, result: Tensor, x: Tensor, weight: Tensor) -> OperandAxes:
+        return [0 if axis == 0 else None, None]
+
     def evaluate(self, x: np.ndarray, weight: np.ndarray) -> Any:
         return sum(
             self._contract("nhwgi,igo->nhwgo", self._grouped(seen), self._grouped(weight[tap]))
@@ -64,6 +67,9 @@ class TransposedConvolution(_Filtering):
         if slid_shape(self.windows, shape, weight.shape[3]) != y.shape:
             raise ShapeError(f"convolving shape {shape} does not give shape {y.shape}")
         return Spec(shape, y.dtype)
+
+    def operand_axes(self, axis: int, result: Tensor, y: Tensor, weight: Tensor) -> OperandAxes:
+        return [0 if axis == 0 else None, None]
 
     def evaluate(self, y: np.ndarray, weight: np.ndarray) -> np.ndarray:
         shares = (

@@ -13,7 +13,7 @@ import numpy as np
 from lamina.errors import DTypeError, ShapeError
 from lamina.ir import dtypes
 from lamina.ir.dtypes import DType
-from lamina.ir.graph import Primitive
+from lamina.ir.graph import Node, Primitive
 from lamina.ir.primitives.leaves import Constant, as_tensor, constant, float_constant
 from lamina.ir.tensor import Shape, Spec, Tensor
 
@@ -128,8 +128,38 @@ FUNCTIONS = {
 }
 
 
+OperandAxes = list[int | None]
+
+
+class AxisMapped(Primitive):
+    """A primitive that says along which axes it can be computed in independent slices."""
+
+    def operand_axes(self, axis: int, result: Tensor, /, *operands: Any, **_: Any) -> OperandAxes:
+        """For each operand, the axis whose i-th slice is all that the result's i-th slice reads.
+
+        It is None if there is no such axis, as for an operand that every slice reads whole.
+        """
+        return [None] * len(operands)
+
+
+def operand_axes(node: Node, axis: int) -> OperandAxes:
+    """The axis rule of any node. One without a rule reads all its operands whole."""
+    if not isinstance(node.operator, AxisMapped):
+        return [None] * len(node.inputs)
+    return node.operator.operand_axes(axis, node.outputs[0], *node.inputs)
+
+
+def broadcast_axes(axis: int, result: Tensor, *operands: Tensor) -> OperandAxes:
+    """The axis rule of broadcasting, which aligns shapes at their ends."""
+    back = axis - result.ndim
+    return [
+        x.ndim + back if x.ndim + back >= 0 and x.shape[back] == result.shape[axis] else None
+        for x in operands
+    ]
+
+
 @dataclass(frozen=True)
-class Elementwise(Primitive):
+class Elementwise(AxisMapped):
     """One of `FUNCTIONS`, on operands that already have the type it computes in."""
 
     function: str
@@ -138,6 +168,9 @@ class Elementwise(Primitive):
         compares = FUNCTIONS[self.function].domain is Domain.COMPARISON
         shape = broadcast_shapes(*[operand.shape for operand in operands])
         return Spec(shape, dtypes.BOOL if compares else operands[-1].dtype)
+
+    def operand_axes(self, axis: int, result: Tensor, *operands: Tensor) -> OperandAxes:
+        return broadcast_axes(axis, result, *operands)
 
     def evaluate(self, *operands: np.ndarray) -> Any:
         return FUNCTIONS[self.function].meaning(*operands)
@@ -151,7 +184,7 @@ class Elementwise(Primitive):
 
 
 @dataclass(frozen=True)
-class Cast(Primitive):
+class Cast(AxisMapped):
     """Converts to `dtype`. An `implicit` cast is a promotion, which need not round to float32."""
 
     dtype: DType
@@ -159,6 +192,9 @@ class Cast(Primitive):
 
     def infer(self, x: Tensor) -> Spec:
         return Spec(x.shape, self.dtype)
+
+    def operand_axes(self, axis: int, result: Tensor, x: Tensor) -> OperandAxes:
+        return [axis]
 
     def evaluate(self, x: np.ndarray) -> np.ndarray:
         return x.astype(dtypes.DOUBLE if self.dtype.kind == "f" else self.dtype)
@@ -188,7 +224,7 @@ def narrowed(x: Tensor) -> Tensor:
     return cast(x, dtypes.FLOAT) if x.dtype == dtypes.DOUBLE else x
 
 
-class SinglePrecision(Primitive):
+class SinglePrecision(AxisMapped):
     """An operator that is too dear to run in float64, and so narrows what it is called on."""
 
     def __call__(self, *arguments: Any) -> Any:

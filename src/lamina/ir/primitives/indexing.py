@@ -9,15 +9,21 @@ from dataclasses import dataclass
 import numpy as np
 
 from lamina.ir.graph import Primitive
+from lamina.ir.primitives.elementwise import AxisMapped, OperandAxes
 from lamina.ir.tensor import Spec, Tensor
 
 
 @dataclass(frozen=True)
-class Gather(Primitive):
+class Gather(AxisMapped):
     """`table[positions]`."""
 
     def infer(self, table: Tensor, positions: Tensor) -> Spec:
         return Spec(positions.shape + table.shape[1:], table.dtype)
+
+    def operand_axes(
+        self, axis: int, result: Tensor, table: Tensor, positions: Tensor
+    ) -> OperandAxes:
+        return [None, axis] if axis < positions.ndim else [axis - positions.ndim + 1, None]
 
     def evaluate(self, table: np.ndarray, positions: np.ndarray) -> np.ndarray:
         rows = np.zeros(positions.shape + table.shape[1:], table.dtype)

@@ -7,7 +7,12 @@ from typing import Any
 import numpy as np
 
 from lamina.errors import ShapeError
-from lamina.ir.primitives.elementwise import SinglePrecision, broadcast_shapes
+from lamina.ir.primitives.elementwise import (
+    OperandAxes,
+    SinglePrecision,
+    broadcast_axes,
+    broadcast_shapes,
+)
 from lamina.ir.primitives.movement import reshape, transpose
 from lamina.ir.tensor import Spec, Tensor
 
@@ -21,6 +26,13 @@ class MatMul(SinglePrecision):
             raise ShapeError(f"shapes {a.shape} and {b.shape} cannot be multiplied as matrices")
         batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
         return Spec((*batch, a.shape[-2], b.shape[-1]), a.dtype)
+
+    def operand_axes(self, axis: int, result: Tensor, a: Tensor, b: Tensor) -> OperandAxes:
+        left, right = broadcast_axes(axis, result, a, b)
+        return [
+            None if axis == result.ndim - 1 else left,
+            None if axis == result.ndim - 2 else right,
+        ]
 
     def evaluate(self, a: np.ndarray, b: np.ndarray) -> Any:
         return a @ b

@@ -10,8 +10,13 @@ import numpy as np
 
 from lamina.errors import ShapeError
 from lamina.ir.dtypes import DType
-from lamina.ir.graph import Primitive
-from lamina.ir.primitives.elementwise import broadcast_shapes, promote
+from lamina.ir.primitives.elementwise import (
+    AxisMapped,
+    OperandAxes,
+    broadcast_axes,
+    broadcast_shapes,
+    promote,
+)
 from lamina.ir.primitives.leaves import constant
 from lamina.ir.tensor import Shape, Spec, Tensor
 
@@ -19,7 +24,7 @@ Region = tuple[range, ...]
 """The positions chosen along each axis."""
 
 
-class View(Primitive):
+class View(AxisMapped):
     """An operator that a back end can carry out by addressing the same memory differently."""
 
 
@@ -48,6 +53,9 @@ class Transpose(View):
             raise ShapeError(f"{self.order} is not an order of the axes of shape {x.shape}")
         return Spec(permuted(x.shape, self.order), x.dtype)
 
+    def operand_axes(self, axis: int, result: Tensor, x: Tensor) -> OperandAxes:
+        return [self.order[axis]]
+
     def evaluate(self, x: np.ndarray) -> np.ndarray:
         return x.transpose(self.order)
 
@@ -64,6 +72,9 @@ class Broadcast(View):
             raise ShapeError(f"shape {x.shape} cannot be broadcast to {self.shape}")
         return Spec(self.shape, x.dtype)
 
+    def operand_axes(self, axis: int, result: Tensor, x: Tensor) -> OperandAxes:
+        return broadcast_axes(axis, result, x)
+
     def evaluate(self, x: np.ndarray) -> np.ndarray:
         return np.broadcast_to(x, self.shape)
 
@@ -79,6 +90,9 @@ class Slice(View):
         _check_region(self.region, x.shape)
         return Spec(tuple(map(len, self.region)), x.dtype)
 
+    def operand_axes(self, axis: int, result: Tensor, x: Tensor) -> OperandAxes:
+        return [axis if self.region[axis] == range(x.shape[axis]) else None]
+
     def evaluate(self, x: np.ndarray) -> Any:
         return x[_slices(self.region)]
 
@@ -87,7 +101,7 @@ class Slice(View):
 
 
 @dataclass(frozen=True)
-class Pad(Primitive):
+class Pad(AxisMapped):
     """Zeros of `shape`, with the input placed in `region`: the adjoint of `Slice`."""
 
     region: Region
@@ -99,6 +113,9 @@ class Pad(Primitive):
             raise ShapeError(f"shape {x.shape} does not fill the region {self.region}")
         return Spec(self.shape, x.dtype)
 
+    def operand_axes(self, axis: int, result: Tensor, x: Tensor) -> OperandAxes:
+        return [axis if self.region[axis] == range(self.shape[axis]) else None]
+
     def evaluate(self, x: np.ndarray) -> np.ndarray:
         padded = np.zeros(self.shape, x.dtype)
         padded[_slices(self.region)] = x
@@ -109,7 +126,7 @@ class Pad(Primitive):
 
 
 @dataclass(frozen=True)
-class Concatenate(Primitive):
+class Concatenate(AxisMapped):
     axis: int
 
     def __call__(self, *parts: Any) -> Any:
@@ -133,6 +150,9 @@ class Concatenate(Primitive):
         """Where each part lies in the result."""
         ends = itertools.accumulate((part.shape[self.axis] for part in parts), initial=0)
         return [along(parts[0].shape, self.axis, range(*span)) for span in itertools.pairwise(ends)]
+
+    def operand_axes(self, axis: int, result: Tensor, *parts: Tensor) -> OperandAxes:
+        return [None if axis == self.axis else axis] * len(parts)
 
     def evaluate(self, *parts: np.ndarray) -> np.ndarray:
         return np.concatenate(parts, self.axis)

@@ -5,16 +5,22 @@ from typing import Any
 
 import numpy as np
 
-from lamina.ir.primitives.elementwise import SinglePrecision
+from lamina.ir.primitives.elementwise import OperandAxes, SinglePrecision
 from lamina.ir.primitives.windows import Windows, padded, slid_shape, spread, taps
 from lamina.ir.tensor import Spec, Tensor
 
 
 @dataclass(frozen=True)
-class MaxPool(SinglePrecision):
-    """Each window's maximum, and the number of the first tap that holds it. NaN is largest."""
-
+class _Pool(SinglePrecision):
     windows: Windows
+
+    def operand_axes(self, axis: int, result: Tensor, *operands: Tensor) -> OperandAxes:
+        return [axis if axis in (0, 3) else None] * len(operands)
+
+
+@dataclass(frozen=True)
+class MaxPool(_Pool):
+    """Each window's maximum, and the number of the first tap that holds it. NaN is largest."""
 
     def infer(self, x: Tensor) -> tuple[Spec, Spec]:
         shape = slid_shape(self.windows, x.shape, x.shape[3])
@@ -34,9 +40,7 @@ class MaxPool(SinglePrecision):
 
 
 @dataclass(frozen=True)
-class SumPool(SinglePrecision):
-    windows: Windows
-
+class SumPool(_Pool):
     def infer(self, x: Tensor) -> Spec:
         return Spec(slid_shape(self.windows, x.shape, x.shape[3]), x.dtype)
 
@@ -48,10 +52,9 @@ class SumPool(SinglePrecision):
 
 
 @dataclass(frozen=True)
-class Unpool(SinglePrecision):
+class Unpool(_Pool):
     """Adds each value to the cells of its window: to all, or only to the `chosen` tap's."""
 
-    windows: Windows
     extents: tuple[int, ...]
 
     def infer(self, y: Tensor, chosen: Tensor | None = None) -> Spec:

@@ -7,14 +7,13 @@ import numpy as np
 
 from lamina.errors import ShapeError
 from lamina.ir.dtypes import DType
-from lamina.ir.graph import Primitive
-from lamina.ir.primitives.elementwise import FUNCTIONS, as_float, where
+from lamina.ir.primitives.elementwise import FUNCTIONS, AxisMapped, OperandAxes, as_float, where
 from lamina.ir.primitives.movement import broadcast, reshape
 from lamina.ir.tensor import Shape, Spec, Tensor
 
 
 @dataclass(frozen=True)
-class Reduce(Primitive):
+class Reduce(AxisMapped):
     """Folds `axes` with add, multiply, maximum or minimum. They remain, with extent 1."""
 
     function: str
@@ -25,6 +24,9 @@ class Reduce(Primitive):
             raise ShapeError(f"shape {x.shape} has no {self.function} along an empty axis")
         shape = tuple(1 if axis in self.axes else extent for axis, extent in enumerate(x.shape))
         return Spec(shape, x.dtype)
+
+    def operand_axes(self, axis: int, result: Tensor, x: Tensor) -> OperandAxes:
+        return [None if axis in self.axes else axis]
 
     def evaluate(self, x: np.ndarray) -> Any:
         ufunc: Any = FUNCTIONS[self.function].meaning

@@ -6,13 +6,9 @@ from lamina import tables
 from lamina.ir import context
 from lamina.ir.composite import Composite
 from lamina.ir.graph import Node, Operator
-from lamina.ir.primitives.convolution import Convolution, TransposedConvolution
-from lamina.ir.primitives.elementwise import Cast, Elementwise
-from lamina.ir.primitives.indexing import Gather
+from lamina.ir.primitives.elementwise import Elementwise, operand_axes
 from lamina.ir.primitives.matmul import MatMul
-from lamina.ir.primitives.movement import Broadcast, Concatenate, Pad, Reshape, Slice, Transpose
-from lamina.ir.primitives.pooling import MaxPool, SumPool, Unpool
-from lamina.ir.primitives.reduction import Reduce
+from lamina.ir.primitives.movement import Broadcast, Pad, Reshape, Slice
 from lamina.ir.recurrence.bodies import Body, arguments_like
 from lamina.ir.tensor import Shape, Spec, Tensor
 
@@ -50,8 +46,8 @@ class _Resizing:
         self.new.update(zip(body.steps + body.carries, steps + carries, strict=True))
         for node in body.graph.nodes:
             if any(tensor in self.new for tensor in node.inputs):
-                operator = self.operator(node)
-                inputs = [self.operand(node, tensor) for tensor in node.inputs]
+                inputs = self.operands(node)
+                operator = self.operator(node.operator)
                 with context.setting(context.origin, node.origin):
                     outputs = tables.leaves(operator(*node.arguments(inputs)))
                 self.new.update(zip(node.outputs, outputs, strict=True))
@@ -68,47 +64,26 @@ class _Resizing:
         spread: Tensor = Broadcast(self.scaled(x.shape))(source)
         return spread
 
-    def operand(self, node: Node, x: Tensor) -> Tensor:
-        y = node.outputs[0]
-        if isinstance(node.operator, Concatenate):
-            return self.rows_of(x)
-        if isinstance(node.operator, Elementwise | Broadcast) or (
-            isinstance(node.operator, MatMul) and y.ndim > 2
-        ):
-            spans_rows = x.ndim == y.ndim and len(x) == len(y)
-            _require(spans_rows or x not in self.new)
-            if x not in self.new and spans_rows and len(x) > 1:
-                return self.rows_of(x)
-        return self.new.get(x, x)
+    def operands(self, node: Node) -> list[Tensor]:
+        operator = node.operator
+        if isinstance(operator, Composite | Reshape):  # `scaled` checks a reshape
+            _require(not hasattr(operator, "body"))  # a nested scan has its rows built in
+            return [self.new.get(x, x) for x in node.inputs]
+        pairs = list(zip(node.inputs, operand_axes(node, 0), strict=True))
+        _require(all(axis == 0 for x, axis in pairs if x in self.new))
+        broadcasts = isinstance(operator, Elementwise | MatMul)
+        return [
+            self.rows_of(x) if axis == 0 and (len(x) > 1 or not broadcasts) else self.new.get(x, x)
+            for x, axis in pairs
+        ]
 
-    def operator(self, node: Node) -> Operator:
-        operator, x = node.operator, node.inputs[0]
-        varies = [tensor in self.new for tensor in node.inputs]
+    def operator(self, operator: Operator) -> Operator:
+        """`operator`, with the number of rows changed wherever its options hold it."""
         match operator:
             case Reshape(shape) | Broadcast(shape):
                 return type(operator)(self.scaled(shape))
-            case Slice(region):
-                _require(region[0] == range(len(x)))
-                return Slice((range(len(self.new[x])), *region[1:]))
-            case Pad(region, shape):
-                _require(region[0] == range(shape[0]))
-                return Pad((range(len(self.new[x])), *region[1:]), self.scaled(shape))
-            case Transpose(order):
-                _require(order[0] == 0)
-            case Concatenate(axis):
-                _require(axis != 0)
-            case Reduce(_, axes):
-                _require(0 not in axes)
-            case MatMul():
-                _require(node.outputs[0].ndim > 2 or not varies[1])
-            case Convolution() | TransposedConvolution():
-                _require(not varies[1])
-            case Gather():
-                _require(not varies[0])
-            case Unpool():
-                _require(all(varies))
-            case Composite():
-                _require(not hasattr(operator, "body"))  # a nested scan has its rows built in
-            case _:
-                _require(isinstance(operator, Elementwise | Cast | MaxPool | SumPool))
+            case Slice((rows, *others)):
+                return Slice((range(*self.scaled((len(rows),))), *others))
+            case Pad((_, *others), shape):
+                return Pad((range(self.scaled(shape)[0]), *others), self.scaled(shape))
         return operator

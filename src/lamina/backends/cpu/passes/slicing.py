@@ -14,7 +14,7 @@ from lamina.ir import context
 from lamina.ir.context import Phase
 from lamina.ir.graph import Graph, Node, Operator
 from lamina.ir.primitives.convolution import Convolution, TransposedConvolution
-from lamina.ir.primitives.elementwise import Cast, Elementwise
+from lamina.ir.primitives.elementwise import Cast, Elementwise, operand_axes
 from lamina.ir.primitives.leaves import scalar_value
 from lamina.ir.primitives.matmul import MatMul
 from lamina.ir.primitives.pooling import MaxPool, SumPool
@@ -65,33 +65,35 @@ class Chain:
 
     def cut_axes(self, node: Node, position: int) -> list[int]:
         """The axes along which an operand is cut."""
-        x, rank = node.inputs[position], node.outputs[0].ndim
-        if position and isinstance(node.operator, CONVOLUTIONS):
-            return []
-        end = rank - 2 if position and isinstance(node.operator, MatMul) else rank
-        axes = range(rank - x.ndim, min(len(self.grid), end))
-        return [axis for axis in axes if self.grid[axis] > 1 and x.shape[axis - rank] > 1]
+        cut = (axis for axis, count in enumerate(self.grid) if count > 1)
+        return [axis for axis in cut if operand_axes(node, axis)[position] is not None]
+
+    def keeps_apart(self, node: Node) -> bool:
+        """Whether `node` has the chain's leading axes, and mixes nothing along them."""
+        y, first = node.outputs[0], (self.nodes or [node])[0].outputs[0]
+        if y.ndim != first.ndim or y.shape[: len(self.leading)] != self.leading:
+            return False
+        made = [position for position, x in enumerate(node.inputs) if x in self.made]
+        rules = enumerate(operand_axes(node, axis) for axis in range(len(self.leading)))
+        return all(
+            any(each is not None for each in axes) and all(axes[at] == axis for at in made)
+            for axis, axes in rules
+        )
 
     def take(self, node: Node) -> bool:
         """Let `node` join if it can. Returns whether it did."""
-        operator, rank, weights = node.operator, len(self.leading), 0
-        match operator:
-            case Elementwise() | Cast():
-                suits = not self.made.isdisjoint(node.inputs)
-            case Reduce(_, axes):
-                suits = node.inputs[0] in self.made and min(axes, default=0) >= rank
+        weights = 0
+        match node.operator:
+            case Elementwise() | Cast() | Reduce():
+                gains = not self.made.isdisjoint(node.inputs)
             case MatMul():
-                suits = node.inputs[1].ndim > 2 and node.inputs[1] not in self.made
+                gains = node.inputs[1].ndim > 2 and node.inputs[1] not in self.made
             case Convolution() | TransposedConvolution():
                 weights = WEIGHT_BYTES * node.inputs[1].size
-                suits = rank == 1 and weights <= self.room and node.inputs[1] not in self.made
-            case MaxPool() | SumPool():
-                suits = rank == 1
-            case _:
-                return False
-        y, first = node.outputs[0], (self.nodes or [node])[0].outputs[0]
-        fits = y.ndim == first.ndim and y.shape[:rank] == self.leading
-        if suits and fits and all(x.size for x in (y, *node.inputs)):
+                gains = weights <= self.room
+            case operator:
+                gains = isinstance(operator, MaxPool | SumPool)
+        if gains and self.keeps_apart(node) and all(x.size for x in (*node.outputs, *node.inputs)):
             self.nodes.append(node)
             self.made.update(node.outputs)
             self.room -= weights
