@@ -1,20 +1,22 @@
-"""Activation functions, and dropout."""
+"""Activations, softmax, and the two losses on it, whose classes lie along axis 1."""
 
 import math
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from lamina import ops
-from lamina.errors import ConversionError
+from lamina.errors import ConversionError, ShapeError
 from lamina.interop.onnx.rules import rule
 from lamina.ir import context, dtypes
 from lamina.ir.composites.activations import ELU, Hardswish, LeakyReLU, Mish, Tanh
+from lamina.ir.composites.basic import per_channel
 from lamina.ir.composites.noise import Dropout
 from lamina.ir.functions.reductions import argmax
 from lamina.ir.functions.shapes import moveaxis, normalize_axis
-from lamina.ir.primitives.elementwise import where
+from lamina.ir.functions.subscripts import checked_range, take_along_axis
+from lamina.ir.primitives.elementwise import as_float, cast, where
 from lamina.ir.primitives.movement import broadcast, full
 from lamina.ir.tensor import Tensor
 
@@ -91,3 +93,39 @@ def dropout(
         return drop(x)
     scales = drop(full(x.shape, 1, x.dtype))
     return x * scales, scales != 0
+
+
+Reduction: TypeAlias = Literal["none", "sum", "mean"]
+
+
+@rule("NegativeLogLikelihoodLoss")
+def negative_log_likelihood(
+    logs: Tensor,
+    labels: Tensor,
+    weights: Tensor | None = None,
+    *,
+    reduction: Reduction,
+    ignore_index: int | None = None,
+) -> Tensor:
+    if logs.ndim < 2 or labels.shape != (len(logs), *logs.shape[2:]):
+        raise ShapeError(f"labels of shape {labels.shape} do not fit scores of shape {logs.shape}")
+    classes, labels = logs.shape[1], cast(labels, dtypes.INT)
+    counts = full(labels.shape, 1, dtypes.BOOL) if ignore_index is None else labels != ignore_index
+    labels = checked_range(where(counts, labels, 0), range(classes), f"{classes} classes")
+    shares = as_float(counts)
+    if weights is not None:
+        shares = where(counts, per_channel(weights, classes, "weight")[labels], 0)
+    losses = where(counts, -take_along_axis(logs, labels[:, None], 1)[:, 0] * shares, 0)
+    if reduction == "none":
+        return losses
+    return losses.sum() if reduction == "sum" else losses.sum() / shares.sum()
+
+
+@rule("SoftmaxCrossEntropyLoss")
+def softmax_cross_entropy(
+    scores: Tensor, *targets: Tensor, reduction: Reduction, ignore_index: int | None = None
+) -> tuple[Tensor, Tensor]:
+    logs = log_softmax(scores, 1)
+    return negative_log_likelihood(
+        logs, *targets, reduction=reduction, ignore_index=ignore_index
+    ), logs
