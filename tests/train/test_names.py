@@ -311,3 +311,10 @@ def test_a_series_among_the_constants_must_be_in_the_order_of_the_columns():
         centre(SWAPPED)
     model = (centre >> first_feature()).build(PEOPLE)
     np.testing.assert_array_equal(model(SWAPPED), AGES - 2.5)
+
+
+def test_predict_asks_again_whether_samples_mix_once_the_model_has_changed():
+    share, x = 0.0, np.random.default_rng(0).standard_normal((300, 2), np.float32)
+    model = nn.Identity().map(lambda x: x - share * x.cumsum(0))
+    for share in (0.0, 0.0, 1.0):
+        np.testing.assert_allclose(model.predict(x), x - share * x.cumsum(0), atol=1e-4)

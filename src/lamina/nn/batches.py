@@ -9,7 +9,7 @@ import numpy as np
 
 from lamina import tables
 from lamina.errors import LaminaError, ShapeError, located
-from lamina.ir import dtypes
+from lamina.ir import dtypes, parameter
 from lamina.ir.collection import graphs_collected
 from lamina.ir.context import Mode
 from lamina.ir.graph import Graph
@@ -17,6 +17,7 @@ from lamina.ir.options import whole
 from lamina.ir.primitives.movement import Transpose
 from lamina.ir.recurrence import Recurrence
 from lamina.nn import inputs, state, tracing
+from lamina.nn.programs.cache import Programs
 from lamina.nn.record import BaseLayer, walk
 from lamina.tables import Activity
 
@@ -55,7 +56,7 @@ def batch_bounds(count: int, batch_size: int, *, lone_last: bool = True) -> list
     return [*range(0, max(count if lone_last or size == 1 else count - 1, 1), size), count]
 
 
-def predict(layer: BaseLayer, x: Activity, batch_size: int) -> Activity:
+def predict(layer: BaseLayer, programs: Programs, x: Activity, batch_size: int) -> Activity:
     """`layer(x)`, in batches if that gives the same."""
     samples = Samples(x, "x")
     bounds = batch_bounds(len(samples), batch_size)
@@ -72,8 +73,13 @@ def predict(layer: BaseLayer, x: Activity, batch_size: int) -> Activity:
                     f"made shape {output.shape} of {stop - start} samples; call the model itself"
                 )
             result[start:stop] = output
-    if _mixes_samples(layer, samples, results, min(bounds[1], max(bounds[-1] - bounds[-2], 2))):
-        return layer(samples[:], mode=Mode.INFERENCE)
+    specs = [(array.shape[1:], array.dtype) for array in samples.arrays]
+    case = samples.structure, specs, int(parameter.writes[0])
+    if programs.independent != case:
+        if _mixes_samples(layer, samples, results, min(bounds[1], bounds[-1] - bounds[-2])):
+            return layer(samples[:], mode=Mode.INFERENCE)
+        if all((result[0] != result[-1]).any() for result in results):  # equal rows prove nothing
+            programs.independent = case
     return structure.fill(results)
 
 

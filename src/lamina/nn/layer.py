@@ -94,7 +94,7 @@ class Layer(BaseLayer):
 
     def predict(self, x: Activity, batch_size: int = 256) -> Activity:
         """The inference result for data of any size, computed `batch_size` samples at a time."""
-        return batches.predict(self, x, batch_size)
+        return batches.predict(self, self._programs, x, batch_size)
 
     def build(self, x: Activity) -> Self:
         """Create the parameters for inputs like `x`, without running anything."""

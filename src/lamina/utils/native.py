@@ -9,7 +9,7 @@ import numpy as np
 from lamina import tables
 from lamina.backends import cpu
 from lamina.backends.cpu.execute.plan import Plan
-from lamina.ir.dtypes import DOUBLE, FLOAT
+from lamina.ir.dtypes import DOUBLE, FLOAT, DType
 from lamina.ir.graph import Graph
 from lamina.ir.primitives.elementwise import narrowed
 from lamina.ir.primitives.leaves import Float64Input, Input
@@ -32,7 +32,9 @@ def add_natively(y: Activity, x: Activity, alpha: float) -> bool:
     shapes = tuple(map(_shape, targets))
     if shapes != tuple(map(_shape, sources)):
         return False
-    _plan(shapes).fill([np.array(alpha, DOUBLE), *arrays, *targets])
+    # Above 1, the term may overflow float32 where the sum does not. Such factors are the rarer.
+    factor = np.array(alpha, FLOAT if 1e-30 < abs(alpha) <= 1 else DOUBLE)
+    _plan(shapes, factor.dtype).fill([factor, *arrays, *targets])
     return True
 
 
@@ -47,8 +49,8 @@ def _are_dense_and_apart(arrays: list[np.ndarray]) -> bool:
 
 
 @functools.lru_cache(32)
-def _plan(shapes: tuple[Shape, ...]) -> Plan:
-    alpha, arrays = Float64Input((), DOUBLE)(), [Input(shape)() for shape in (*shapes, *shapes)]
-    # In float64, as for all other arrays: the term may overflow float32 where the sum does not.
+def _plan(shapes: tuple[Shape, ...], dtype: DType) -> Plan:
+    alpha = (Float64Input if dtype == DOUBLE else Input)((), dtype)()
+    arrays = [Input(shape)() for shape in (*shapes, *shapes)]
     sums = [narrowed(y + alpha * x) for y, x in zip(arrays, arrays[len(shapes) :], strict=False)]
     return cpu.compile_graph(Graph([alpha, *arrays], sums), cpu.Workspace())

@@ -101,8 +101,11 @@ def reads(code: CodeType) -> Reads:
     )
 
 
+@functools.cache
 def assigned_attributes(code: CodeType) -> set[str]:
     """The attributes that a method assigns to `self`."""
+    if dis.opmap["STORE_ATTR"] not in code.co_code:  # disassembling would slow start-up
+        return set()
     return {
         store.argval
         for load, store in itertools.pairwise(dis.get_instructions(code))

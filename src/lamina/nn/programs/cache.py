@@ -58,6 +58,8 @@ class Programs:
         self._workspace = backends.Workspace()
         self._users: weakref.WeakKeyDictionary[Programs, weakref.ref[BaseLayer]] | None = None
         """In a layer's own cache: all caches that have traced the layer, each with its model."""
+        self.independent: object = None
+        """The inputs and weights for which `predict` last found that samples do not mix."""
         self.validity: Validity | None = None
         """What all of the programs rest on."""
         self.shortcut: Callable[..., Activity] = backends.declined
@@ -67,7 +69,7 @@ class Programs:
         return Programs, (self._functions,)  # native code does not outlive the process
 
     def clear(self) -> None:
-        self._programs, self.validity = {}, None
+        self._programs, self.validity, self.independent = {}, None, None
         self.shortcut, self._latest = backends.declined, None
 
     def run(
