@@ -140,6 +140,8 @@ def test_conv3d(kernel, options, data_format):
         (IMAGES, {"scale_factor": 1.5, "mode": "bilinear", "align_corners": True}),
         (IMAGES, {"scale_factor": 1.7, "mode": "bilinear", "recompute_scale_factor": True}),
         (IMAGES, {"scale_factor": (0.7, 1.3), "mode": "bicubic"}),
+        (normal(2, 9, 5, 7), {"scale_factor": 2.2}),  # enough channels to move whole pixels
+        (normal(2, 9, 5, 7), {"size": (11, 6), "mode": "bilinear"}),
         (VOLUMES, {"scale_factor": (2, 1, 1.5), "mode": "trilinear"}),
     ],
 )

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,8 @@ from lamina.ir.composites.spatial import Channelled, Sizes, per_axis
 from lamina.ir.composites.surrogates import StraightThrough
 from lamina.ir.options import real
 from lamina.ir.primitives.elementwise import as_float
-from lamina.ir.primitives.leaves import as_tensor
+from lamina.ir.primitives.indexing import Gather
+from lamina.ir.primitives.leaves import Iota, as_tensor
 from lamina.ir.tensor import Shape, Tensor
 
 MODES = {
@@ -27,6 +28,18 @@ MODES = {
 """The numbers of spatial axes that each mode takes."""
 SMALL_IMAGE = 128
 """The output height plus width up to which PyTorch uses another kernel for "nearest"."""
+LONG_ROW = 8
+"""So many adjacent elements fill a vector well enough to be moved as a row."""
+
+
+def _picked(x: Tensor, axis: int, cells: np.ndarray) -> Tensor:
+    """`x.take(cells, axis)`. That would transpose `x`, which long rows make needless."""
+    outer, extent, inner = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    if math.prod(inner) < LONG_ROW:
+        return x.take(cells, axis)
+    rows = Iota((*outer, *[1] * cells.ndim))() * extent + cells
+    picked: Tensor = Gather()(x.reshape(math.prod(outer) * extent, *inner), rows)
+    return picked
 
 
 def nearest(x: Tensor, axis: int, cells: np.ndarray) -> Tensor:
@@ -34,7 +47,7 @@ def nearest(x: Tensor, axis: int, cells: np.ndarray) -> Tensor:
     extent = x.shape[axis]
     cells, times = cells.clip(0, extent - 1).astype(np.int64), len(cells) // extent
     is_repeat = np.array_equal(cells, np.arange(extent).repeat(times))
-    return x.repeat(times, axis) if is_repeat else x.take(cells, axis)
+    return x.repeat(times, axis) if is_repeat else _picked(x, axis, cells)
 
 
 @dataclass(frozen=True)
@@ -71,7 +84,7 @@ class Interpolation:
 
         def weighted(cells: np.ndarray, shares: np.ndarray) -> Tensor:
             factors = widened(as_tensor(shares), cells.ndim + x.ndim - 1 - axis)
-            return as_float(x).take(cells, axis) * factors
+            return _picked(as_float(x), axis, cells) * factors
 
         if unroll:
             return functools.reduce(Tensor.__add__, map(weighted, inside, shares))
@@ -130,13 +143,19 @@ class Resize(Channelled):
 
     def expand(self, x: Tensor) -> Any:
         channels = self.channel_axis(x)
+        if self.data_format == "NCHW" and x.shape[1] >= LONG_ROW:
+            # Whole pixels then move, and the transpositions cancel with those of convolutions.
+            y = replace(self, data_format="NHWC").expand(x.transpose(0, *range(2, x.ndim), 1))
+            return y.transpose(0, x.ndim - 1, *range(1, x.ndim - 1))
         axes = [axis for axis in range(1, x.ndim) if axis != channels]
         sizes, ratios = self._scales(tuple(x.shape[axis] for axis in axes))
 
         def resized(*even: int) -> Tensor:
             """An extent that grows by a factor in `even` ignores the factor that was given."""
             y = x
-            for axis, size, ratio in zip(axes, sizes, ratios, strict=True):
+            steps = list(zip(axes, sizes, ratios, strict=True))
+            # The inner axes go first, so that the largest tensor moves in the longest rows.
+            for axis, size, ratio in reversed(steps):
                 extent = x.shape[axis]
                 y = self._along(y, axis, size, extent / size if size / extent in even else ratio)
             return y
