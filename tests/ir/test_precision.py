@@ -325,3 +325,9 @@ def test_a_product_of_what_was_cast_to_float64_stays_so(product):
     times, differences = TIMES["float64"], np.diff(np.eye(19))
     found = mapped(lambda t: product(t.astype(float), differences))(times)
     np.testing.assert_array_equal(found, np.diff(times), strict=True)
+
+
+def test_padding_keeps_the_digits_of_its_value():
+    t, lengths = EPOCH + np.array([[1.0, 2.0, 3.0]]), np.array([2])
+    padded = mapped(lambda x: lm.sequence_mask(*x, axis=1, value=EPOCH + 7.0) - EPOCH)
+    assert padded(t, lengths).tolist() == [[1, 2, 7]]

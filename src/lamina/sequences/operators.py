@@ -73,7 +73,9 @@ def filler(value: Any, dtype: DType) -> Any:
 def _apply(kind: Any, axis: int, data: Any, lengths: Any, *values: Any) -> Any:
     if Tensor in map(type, (data, lengths, *values)):
         data, lengths = as_tensor(data), None if lengths is None else as_tensor(lengths)
-        return kind(axis)(data, lengths, *(filler(value, data.dtype) for value in values))
+        fitted = [filler(value, data.dtype) for value in values]
+        # Floats go on unrounded, since a float32 tensor may stand for a float64 input.
+        return kind(axis)(data, lengths, *(values if data.dtype.kind == "f" else fitted))
     axis = axis if type(axis) is int else kind(axis).axis  # which refuses what is no axis
     arrays = [np.asarray(dtypes.numeric_array(data), order="C")]
     if lengths is not None:
