@@ -5,7 +5,9 @@ moved, or has a new field without a default in its class.
 """
 
 import base64
+import io
 import json
+import pickle
 import sys
 from pathlib import Path
 
@@ -13,11 +15,14 @@ import numpy as np
 import pytest
 
 import lamina as lm
+from lamina.interop.torch.rules import rule_for
 from lamina.spark.descriptions import Rebuilder, describe, weights_of
+from lamina.spark.migration import Unpickler
 from lamina.spark.persistence import OBJECTS, WEIGHTS_NAME
 from lamina.train.storage import files
 
-SAVED = sorted((Path(__file__).parent / "fixtures" / "0.1.0").iterdir())
+FIXTURES = Path(__file__).parent / "fixtures"
+SAVED = sorted((FIXTURES / "0.1.0").iterdir())
 RECORDING_PYTHON = (3, 11)
 WITH_DROPOUT = {"torch-vision"}
 
@@ -52,3 +57,26 @@ def test_it_predicts_and_trains_as_it_did(folder):
 
     saved_again = Rebuilder(weights_of(model))(json.loads(json.dumps(describe(model))))
     np.testing.assert_allclose(saved_again(x, backend="numpy"), model(x), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [
+        ("backends.cpu.threads", "get_num_threads"),
+        ("backends.cpu.threads", "set_num_threads"),
+        ("train.history", "History"),
+        ("train.images", "ImageFolder"),
+        ("train.weights", "load_weights"),
+        ("train.weights", "save_weights"),
+    ],
+)
+def test_public_names_that_pickled_code_imported_are_found(module, name):
+    content = pickle.GLOBAL + f"lamina.{module}\n{name}\n".encode() + pickle.STOP
+    assert Unpickler(io.BytesIO(content)).load() is getattr(lm, name)
+
+
+def test_each_pytorch_operator_that_a_saved_program_can_call_still_has_a_rule():
+    """A saved program is not decomposed again, so a rule must stay even if new imports avoid it."""
+    targets = (FIXTURES / "torch-operators-0.1.0.txt").read_text().split()
+    assert "aten.adaptive_max_pool1d" in targets
+    assert [target for target in targets if rule_for(target) is None] == []

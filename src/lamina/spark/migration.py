@@ -7,9 +7,13 @@ from typing import Any
 MOVED = {
     f"lamina.{package}.{name}": f"lamina.{package}.{folder}.{name}"
     for package, folder, names in [
+        ("backends.cpu", "execute", "threads"),
         ("nn", "layers", "activations attention builtin channels convolution dense host"),
         ("nn", "layers", "normalization pooling recurrent replay structure"),
-        ("train", "objectives", "losses measures metrics"),
+        ("train", "checkpoints", "weights"),
+        ("train", "data", "images"),
+        ("train", "fit", "history"),
+        ("train", "objectives", "classes losses measures metrics targets"),
         ("train", "optimization", "optim schedules"),
     ]
     for name in names.split()

@@ -91,9 +91,9 @@ for _rank in (1, 2, 3):
     rule(f"adaptive_avg_pool{_rank}d _adaptive_avg_pool{_rank}d")(
         functools.partial(_adaptive, ir.SpatialAveragePooling)
     )
-for _rank in (2, 3):  # PyTorch decomposes these on sequences to those on images
-    rule(f"max_pool{_rank}d")(functools.partial(_max_pool, _rank))
     rule(f"adaptive_max_pool{_rank}d")(lambda x, sizes: [_adaptive(ir.SpatialMaxPooling, x, sizes)])
+for _rank in (2, 3):  # PyTorch decomposes max pooling of sequences to that of images
+    rule(f"max_pool{_rank}d")(functools.partial(_max_pool, _rank))
 for _mode, _ranks in MODES.items():
     _name = "_upsample_nearest_exact" if _mode == "nearest-exact" else f"upsample_{_mode}"
     rule(" ".join(f"{_name}{rank}d.vec" for rank in _ranks))(functools.partial(_resize, _mode))
