@@ -167,3 +167,10 @@ def test_bad_parameter_requests(options, message):
 
     with pytest.raises(lm.LaminaError, match=message):
         Asking().build(ROWS)
+
+
+@pytest.mark.parametrize("kernel", [(6, 1, 1), (1, 9, 1)])
+def test_a_window_too_large_for_a_volume_is_reported_in_the_callers_shapes(kernel):
+    with pytest.raises(lm.LaminaError, match="does not fit in a volume") as caught:
+        nn.Conv3d(2, kernel)(np.ones((2, 4, 5, 7, 6)))
+    assert str(kernel) in str(caught.value) and str(caught.value).count("the input has") == 1

@@ -231,13 +231,15 @@ class SpatialConvolution(Filter):
     def on_volumes(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """Each output plane is one image, whose channels are all the input planes that it sees."""
         batch, channels, _, *plane = x.shape
-        (depth, *_), (positions, *_) = self.geometry(x.shape[2:], weight.shape[2:])
+        windows, extents = self.geometry(x.shape[2:], weight.shape[2:])
         if channels != weight.shape[1] * self.groups:
             raise ShapeError(
                 f"the weights take {weight.shape[1] * self.groups} channels, not {channels}"
             )
-        if positions < 1:
-            raise ShapeError(f"a window of depth {depth.span} does not fit in {x.shape[2]} planes")
+        if min(extents) < 1:
+            spans = tuple(window.span for window in windows)
+            raise ShapeError(f"a window of {spans} does not fit in a volume of {x.shape[2:]}")
+        depth, positions = windows[0], extents[0]
         x = pad(x, ((0, 0), (0, 0), (depth.before, depth.after), (0, 0), (0, 0))).swapaxes(1, 2)
         taps = stack([x[:, depth.cells(tap, positions)] for tap in range(depth.size)], 3)
         images = taps.reshape(batch * positions, channels * depth.size, *plane)
