@@ -5,7 +5,7 @@ import pytest
 
 from lamina import ir, tables
 from lamina.ir.primitives import convolution, indexing, movement, pooling
-from lamina.ir.primitives.elementwise import Cast, Elementwise, operand_axes
+from lamina.ir.primitives.elementwise import Cast, Elementwise
 from lamina.ir.primitives.matmul import MatMul
 from lamina.ir.primitives.reduction import Reduce
 from lamina.ir.primitives.windows import Window
@@ -43,7 +43,7 @@ def test_a_slice_of_an_operand_changes_only_its_slice_of_the_result(operator, sh
     mapped = [
         (axis, position, source)
         for axis in range(before.ndim)
-        for position, source in enumerate(operand_axes(node, axis))
+        for position, source in enumerate(node.operand_axes(axis))
         if source is not None
     ]
     assert mapped

@@ -62,12 +62,22 @@ class Operator:
         return f"{self.name}[{', '.join(options)}]" if options else self.name
 
 
+OperandAxes = list[int | None]
+
+
 class Primitive(Operator):
     """An operator that each back end implements. `evaluate` says what it means."""
 
     def evaluate(self, *arguments: Any, **_: Any) -> Any:
         """The result, computed by NumPy in the precision of the arguments."""
         raise NotImplementedError
+
+    def operand_axes(self, axis: int, result: Tensor, /, *operands: Any, **_: Any) -> OperandAxes:
+        """For each operand, the axis whose i-th slice is all that the result's i-th slice reads.
+
+        It is None if there is no such axis, as for an operand that every slice reads whole.
+        """
+        return [None] * len(operands)
 
 
 next_serial = itertools.count().__next__
@@ -115,6 +125,12 @@ class Node:
         """`values`, one for each input, in the tables that the operator was called with."""
         structure = self.argument_structure
         return values if structure is None else tuple(structure.fill(values))
+
+    def operand_axes(self, axis: int) -> OperandAxes:
+        """The primitive's axis rule on these inputs. Any other operator reads them all whole."""
+        if not isinstance(self.operator, Primitive):
+            return [None] * len(self.inputs)
+        return self.operator.operand_axes(axis, self.outputs[0], *self.inputs)
 
     def on(self, inputs: Sequence[Tensor]) -> Activity:
         """The result of this node on other inputs of the same specs. Only the verifier checks."""

@@ -13,7 +13,7 @@ import numpy as np
 from lamina.errors import DTypeError, ShapeError
 from lamina.ir import dtypes
 from lamina.ir.dtypes import DType
-from lamina.ir.graph import Node, Primitive
+from lamina.ir.graph import OperandAxes, Primitive
 from lamina.ir.primitives.leaves import Constant, as_tensor, constant, float_constant
 from lamina.ir.tensor import Shape, Spec, Tensor
 
@@ -128,27 +128,6 @@ FUNCTIONS = {
 }
 
 
-OperandAxes = list[int | None]
-
-
-class AxisMapped(Primitive):
-    """A primitive that says along which axes it can be computed in independent slices."""
-
-    def operand_axes(self, axis: int, result: Tensor, /, *operands: Any, **_: Any) -> OperandAxes:
-        """For each operand, the axis whose i-th slice is all that the result's i-th slice reads.
-
-        It is None if there is no such axis, as for an operand that every slice reads whole.
-        """
-        return [None] * len(operands)
-
-
-def operand_axes(node: Node, axis: int) -> OperandAxes:
-    """The axis rule of any node. One without a rule reads all its operands whole."""
-    if not isinstance(node.operator, AxisMapped):
-        return [None] * len(node.inputs)
-    return node.operator.operand_axes(axis, node.outputs[0], *node.inputs)
-
-
 def broadcast_axes(axis: int, result: Tensor, *operands: Tensor) -> OperandAxes:
     """The axis rule of broadcasting, which aligns shapes at their ends."""
     back = axis - result.ndim
@@ -159,7 +138,7 @@ def broadcast_axes(axis: int, result: Tensor, *operands: Tensor) -> OperandAxes:
 
 
 @dataclass(frozen=True)
-class Elementwise(AxisMapped):
+class Elementwise(Primitive):
     """One of `FUNCTIONS`, on operands that already have the type it computes in."""
 
     function: str
@@ -184,7 +163,7 @@ class Elementwise(AxisMapped):
 
 
 @dataclass(frozen=True)
-class Cast(AxisMapped):
+class Cast(Primitive):
     """Converts to `dtype`. An `implicit` cast is a promotion, which need not round to float32."""
 
     dtype: DType
@@ -224,7 +203,7 @@ def narrowed(x: Tensor) -> Tensor:
     return cast(x, dtypes.FLOAT) if x.dtype == dtypes.DOUBLE else x
 
 
-class SinglePrecision(AxisMapped):
+class SinglePrecision(Primitive):
     """An operator that is too dear to run in float64, and so narrows what it is called on."""
 
     def __call__(self, *arguments: Any) -> Any:

@@ -8,13 +8,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lamina.ir.graph import Primitive
-from lamina.ir.primitives.elementwise import AxisMapped, OperandAxes
+from lamina.ir.graph import OperandAxes, Primitive
 from lamina.ir.tensor import Spec, Tensor
 
 
 @dataclass(frozen=True)
-class Gather(AxisMapped):
+class Gather(Primitive):
     """`table[positions]`."""
 
     def infer(self, table: Tensor, positions: Tensor) -> Spec:

@@ -7,12 +7,8 @@ from typing import Any
 import numpy as np
 
 from lamina.errors import ShapeError
-from lamina.ir.primitives.elementwise import (
-    OperandAxes,
-    SinglePrecision,
-    broadcast_axes,
-    broadcast_shapes,
-)
+from lamina.ir.graph import OperandAxes
+from lamina.ir.primitives.elementwise import SinglePrecision, broadcast_axes, broadcast_shapes
 from lamina.ir.primitives.movement import reshape, transpose
 from lamina.ir.tensor import Spec, Tensor
 

@@ -10,13 +10,8 @@ import numpy as np
 
 from lamina.errors import ShapeError
 from lamina.ir.dtypes import DType
-from lamina.ir.primitives.elementwise import (
-    AxisMapped,
-    OperandAxes,
-    broadcast_axes,
-    broadcast_shapes,
-    promote,
-)
+from lamina.ir.graph import OperandAxes, Primitive
+from lamina.ir.primitives.elementwise import broadcast_axes, broadcast_shapes, promote
 from lamina.ir.primitives.leaves import constant
 from lamina.ir.tensor import Shape, Spec, Tensor
 
@@ -24,7 +19,7 @@ Region = tuple[range, ...]
 """The positions chosen along each axis."""
 
 
-class View(AxisMapped):
+class View(Primitive):
     """An operator that a back end can carry out by addressing the same memory differently."""
 
 
@@ -101,7 +96,7 @@ class Slice(View):
 
 
 @dataclass(frozen=True)
-class Pad(AxisMapped):
+class Pad(Primitive):
     """Zeros of `shape`, with the input placed in `region`: the adjoint of `Slice`."""
 
     region: Region
@@ -126,7 +121,7 @@ class Pad(AxisMapped):
 
 
 @dataclass(frozen=True)
-class Concatenate(AxisMapped):
+class Concatenate(Primitive):
     axis: int
 
     def __call__(self, *parts: Any) -> Any:

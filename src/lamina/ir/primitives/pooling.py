@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from lamina.ir.primitives.elementwise import OperandAxes, SinglePrecision
+from lamina.ir.graph import OperandAxes
+from lamina.ir.primitives.elementwise import SinglePrecision
 from lamina.ir.primitives.windows import Windows, padded, slid_shape, spread, taps
 from lamina.ir.tensor import Spec, Tensor
 

@@ -7,13 +7,14 @@ import numpy as np
 
 from lamina.errors import ShapeError
 from lamina.ir.dtypes import DType
-from lamina.ir.primitives.elementwise import FUNCTIONS, AxisMapped, OperandAxes, as_float, where
+from lamina.ir.graph import OperandAxes, Primitive
+from lamina.ir.primitives.elementwise import FUNCTIONS, as_float, where
 from lamina.ir.primitives.movement import broadcast, reshape
 from lamina.ir.tensor import Shape, Spec, Tensor
 
 
 @dataclass(frozen=True)
-class Reduce(AxisMapped):
+class Reduce(Primitive):
     """Folds `axes` with add, multiply, maximum or minimum. They remain, with extent 1."""
 
     function: str

@@ -6,7 +6,7 @@ from lamina import tables
 from lamina.ir import context
 from lamina.ir.composite import Composite
 from lamina.ir.graph import Node, Operator
-from lamina.ir.primitives.elementwise import Elementwise, operand_axes
+from lamina.ir.primitives.elementwise import Elementwise
 from lamina.ir.primitives.matmul import MatMul
 from lamina.ir.primitives.movement import Broadcast, Pad, Reshape, Slice
 from lamina.ir.recurrence.bodies import Body, arguments_like
@@ -69,7 +69,7 @@ class _Resizing:
         if isinstance(operator, Composite | Reshape):  # `scaled` checks a reshape
             _require(not hasattr(operator, "body"))  # a nested scan has its rows built in
             return [self.new.get(x, x) for x in node.inputs]
-        pairs = list(zip(node.inputs, operand_axes(node, 0), strict=True))
+        pairs = list(zip(node.inputs, node.operand_axes(0), strict=True))
         _require(all(axis == 0 for x, axis in pairs if x in self.new))
         broadcasts = isinstance(operator, Elementwise | MatMul)
         return [

@@ -14,7 +14,7 @@ from lamina.ir import context
 from lamina.ir.context import Phase
 from lamina.ir.graph import Graph, Node, Operator
 from lamina.ir.primitives.convolution import Convolution, TransposedConvolution
-from lamina.ir.primitives.elementwise import Cast, Elementwise, operand_axes
+from lamina.ir.primitives.elementwise import Cast, Elementwise
 from lamina.ir.primitives.leaves import scalar_value
 from lamina.ir.primitives.matmul import MatMul
 from lamina.ir.primitives.pooling import MaxPool, SumPool
@@ -66,7 +66,7 @@ class Chain:
     def cut_axes(self, node: Node, position: int) -> list[int]:
         """The axes along which an operand is cut."""
         cut = (axis for axis, count in enumerate(self.grid) if count > 1)
-        return [axis for axis in cut if operand_axes(node, axis)[position] is not None]
+        return [axis for axis in cut if node.operand_axes(axis)[position] is not None]
 
     def keeps_apart(self, node: Node) -> bool:
         """Whether `node` has the chain's leading axes, and mixes nothing along them."""
@@ -74,7 +74,7 @@ class Chain:
         if y.ndim != first.ndim or y.shape[: len(self.leading)] != self.leading:
             return False
         made = [position for position, x in enumerate(node.inputs) if x in self.made]
-        rules = enumerate(operand_axes(node, axis) for axis in range(len(self.leading)))
+        rules = enumerate(node.operand_axes(axis) for axis in range(len(self.leading)))
         return all(
             any(each is not None for each in axes) and all(axes[at] == axis for at in made)
             for axis, axes in rules
