@@ -21,6 +21,10 @@ class ArgumentError(LaminaError, ValueError):
     """An option has a value that makes no sense."""
 
 
+class AssignmentError(ArgumentError, AttributeError):
+    """An attribute is fixed, or nothing would read it."""
+
+
 class ShapeError(LaminaError, ValueError):
     """Ranks, extents or table structures do not fit together."""
 

@@ -245,7 +245,7 @@ class Reckless(lm.optim.Adam):
         return param / (grad - grad), state
 
 
-@pytest.mark.parametrize("halves", [False, True])
+@pytest.mark.parametrize("is_split", [False, True])
 @pytest.mark.parametrize(
     ("optimizer", "slope", "weight"),
     [
@@ -260,7 +260,7 @@ class Reckless(lm.optim.Adam):
         (Reckless(), 1, 1),
     ],
 )
-def test_an_update_that_overflows_changes_nothing(optimizer, slope, weight, halves):
+def test_an_update_that_overflows_changes_nothing(optimizer, slope, weight, is_split):
     model = nn.Linear(1, bias=False, weight_init=weight)
 
     def loss(output, slope):  # zero, with that slope
@@ -268,7 +268,7 @@ def test_an_update_that_overflows_changes_nothing(optimizer, slope, weight, halv
 
     trainer, batch = lm.Trainer(model, loss=loss, optimizer=optimizer), (ONE, slope * ONE)
     with pytest.raises(FloatingPointError, match="the step changed nothing"):
-        trainer.step_over([batch]) if halves else trainer.step(*batch)
+        trainer.step_over([batch]) if is_split else trainer.step(*batch)
     assert model.state_dict() == {"weight": np.float32(weight)} and model.current_step == 0
 
 

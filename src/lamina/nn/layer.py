@@ -19,7 +19,7 @@ from lamina.ir import context, dtypes
 from lamina.ir.collection import graphs_collected
 from lamina.ir.composites.tables import ConcatTable
 from lamina.ir.context import Mode
-from lamina.ir.options import is_whole, real
+from lamina.ir.options import is_built_in, is_whole, real
 from lamina.ir.parameter import Parameter
 from lamina.ir.primitives.leaves import as_tensor
 from lamina.ir.tensor import Spec, Tensor
@@ -154,7 +154,7 @@ class Layer(BaseLayer):
     def traced_options(self) -> list[object]:
         """The attributes that a built-in `forward` reads, and that may change in place."""
         kind: type = type(self)
-        names = vars(self) if _is_built_in(kind) else _built_in_attributes(kind)
+        names = vars(self) if is_built_in(kind) else _built_in_attributes(kind)
         return [vars(self).get(each) for each in names if each[0] != "_" and "_init" not in each]
 
     # Inside forward
@@ -297,15 +297,11 @@ def layers_of(root: object) -> dict[str, Layer]:
     return cast(dict[str, Layer], dict(walk(require_layer(root))))
 
 
-def _is_built_in(kind: type) -> bool:
-    return kind.__module__.startswith("lamina.")
-
-
 @functools.lru_cache(1024)
 def _built_in_attributes(kind: type) -> frozenset[str]:
     """The attributes that Lamina's own code assigns to a layer of this class, or lets be set."""
     found: set[str] = set()
-    for base in filter(_is_built_in, kind.__mro__):
+    for base in filter(is_built_in, kind.__mro__):
         for name, member in vars(base).items():
             if isinstance(member, FunctionType):
                 found |= bytecode.assigned_attributes(member.__code__)
@@ -316,7 +312,7 @@ def _built_in_attributes(kind: type) -> frozenset[str]:
 
 def _attributes_of(kind: type) -> frozenset[str] | None:
     """Those that a layer may be given, or None for any: a user's `forward` may read them."""
-    return _built_in_attributes(kind) if _is_built_in(kind) and kind is not Layer else None
+    return _built_in_attributes(kind) if is_built_in(kind) and kind is not Layer else None
 
 
 def _is_traced(x: Activity) -> bool:

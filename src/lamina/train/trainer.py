@@ -6,12 +6,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any
 
-from lamina.errors import ArgumentError, StateError
-from lamina.ir.options import whole
+from lamina.errors import ArgumentError, AssignmentError, StateError
+from lamina.ir.options import is_built_in, unknown_option, whole
 from lamina.nn.batches import Samples
 from lamina.nn.layer import Layer, require_layer
 from lamina.tables import Activity
-from lamina.train.attributes import AssignmentError, is_built_in, unknown_option
 from lamina.train.checkpoints import snapshots
 from lamina.train.checkpoints.folder import Checkpoints, reserved
 from lamina.train.data import sources
@@ -96,7 +95,7 @@ class Trainer:
             raise AssignmentError("a trainer keeps its model; make another trainer")
         elif name == "learning_rate":
             raise AssignmentError("learning_rate only reports; assign trainer.optimizer.lr")
-        elif name.startswith("_") or hasattr(type(self), name) or not is_built_in(self):
+        elif name.startswith("_") or hasattr(type(self), name) or not is_built_in(type(self)):
             super().__setattr__(name, value)
         else:
             raise unknown_option(self, name, ["loss", "optimizer", "metrics", *_POLICY, *_SAVING])

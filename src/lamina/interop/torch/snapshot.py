@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from lamina.interop.torch.lines import is_installed, is_standard
 from lamina.interop.torch.values import SYMBOLS
+from lamina.nn.programs.objects import is_filled
 
 _DEPTH = 8
 """How many references are followed from a submodule."""
@@ -159,10 +160,7 @@ def _contents(holder: Any) -> dict[Any, Any] | None:
     if isinstance(holder, _Globals):
         return {name: holder.namespace[name] for name in holder.names if name in holder.namespace}
     if isinstance(holder, types.CellType):
-        try:
-            return {"cell_contents": holder.cell_contents}
-        except ValueError:  # the variable has no value yet
-            return {}
+        return {"cell_contents": holder.cell_contents} if is_filled(holder) else {}
     if isinstance(holder, type) and not is_standard(holder.__module__):
         path = getattr(sys.modules.get(holder.__module__), "__file__", None) or ""
         return None if is_installed(path) else dict(vars(holder))

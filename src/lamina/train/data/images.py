@@ -13,9 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from lamina.errors import ArgumentError, FileError, StateError
-from lamina.ir.options import Pair, pair, real
-from lamina.train.attributes import AssignmentError, is_built_in, unknown_option
+from lamina.errors import ArgumentError, AssignmentError, FileError, StateError
+from lamina.ir.options import Pair, is_built_in, pair, real, unknown_option
 from lamina.train.data import pixels
 from lamina.train.storage import files
 
@@ -59,7 +58,7 @@ class ImageFolder:
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_known = name in _ASSIGNABLE or name.startswith("_") or hasattr(type(self), name)
-        if is_built_in(self) and not is_known:
+        if is_built_in(type(self)) and not is_known:
             raise unknown_option(self, name, _ASSIGNABLE)
         super().__setattr__(name, _checked_levels(value) if name == "levels" else value)
 

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 
 from lamina.errors import ArgumentError, TraceError
-from lamina.ir.options import real
+from lamina.ir.options import is_built_in, real, unknown_option
 from lamina.ir.primitives.elementwise import apply, as_float
 from lamina.ir.tensor import Tensor
 from lamina.tables import Activity
-from lamina.train.attributes import is_built_in, unknown_option
 from lamina.train.optimization.schedules import Rate
 
 __all__ = ["SGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Optimizer", "RMSprop"]
@@ -81,7 +80,7 @@ class Optimizer:
 class _BuiltIn(Optimizer):
     def check(self, name: str, value: Any) -> None:
         super().check(name, value)
-        if is_built_in(self) and name not in vars(self) and name not in _options(type(self)):
+        if is_built_in(type(self)) and name not in vars(self) and name not in _options(type(self)):
             raise unknown_option(self, name, _options(type(self)))
         if name in ("eps", "momentum", "weight_decay", "lr_decay", "initial_accumulator_value"):
             real(value, name, 0)

@@ -7,14 +7,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from lamina.errors import ArgumentError, ShapeError, located
-from lamina.ir.options import real, whole
+from lamina.errors import ArgumentError, AssignmentError, ShapeError, located
+from lamina.ir.options import is_built_in, real, unknown_option, whole
 from lamina.ir.parameter import Parameter
 from lamina.ir.primitives.elementwise import apply, as_float, where
 from lamina.ir.primitives.leaves import as_tensor
 from lamina.ir.tensor import Tensor
 from lamina.nn.tracing import computed
-from lamina.train.attributes import AssignmentError, is_built_in, unknown_option
 
 __all__ = ["Cosine", "Exponential", "Plateau", "Polynomial", "Step", "WarmUp"]
 
@@ -50,7 +49,7 @@ class _Fixed(Schedule):
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_option = any(name == option.name for option in fields(self))
-        if name in vars(self) if is_option else is_built_in(self):
+        if name in vars(self) if is_option else is_built_in(type(self)):
             raise AssignmentError(
                 f"{name} cannot be assigned, since a {type(self).__name__} schedule is fixed; give "
                 "optimizer.lr a new one"
@@ -195,7 +194,7 @@ class Plateau(Schedule):
         options = Plateau.__annotations__
         if name in options:
             self._configure(**{each: getattr(self, each) for each in options} | {name: value})
-        elif name.startswith("_") or name == "state" or not is_built_in(self):
+        elif name.startswith("_") or name == "state" or not is_built_in(type(self)):
             super().__setattr__(name, value)
         else:
             raise unknown_option(self, name, options)
