@@ -172,6 +172,16 @@ def test_mistakes_with_volumes_and_upsampling(mistake, message):
         mistake()
 
 
+@pytest.mark.parametrize("data_format", ["NCHW", "NHWC"])
+@pytest.mark.parametrize("window", [2, (1, 3, 2)])
+@pytest.mark.parametrize(
+    ("kind", "function"), [(nn.MaxPool, F.max_pool3d), (nn.AvgPool, F.avg_pool3d)]
+)
+def test_pooling_of_volumes(kind, function, window, data_format):
+    layer = kind(window, ceil_mode=True, data_format=data_format)
+    check_images(layer, calling(function, kernel_size=window, ceil_mode=True), VOLUMES, axis=1)
+
+
 def test_conv2d_same_pads_more_at_the_end():
     def function(x, weight):
         return F.conv2d(F.pad(x, (0, 1, 1, 1)), weight, stride=2)

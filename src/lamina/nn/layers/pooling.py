@@ -1,11 +1,11 @@
 """Layers that change the resolution: pooling and upsampling."""
 
+from dataclasses import replace
 from typing import Any
 
 from lamina import ir
 from lamina.ir.composites.resize import Resize
 from lamina.ir.composites.spatial import Padding, Sizes
-from lamina.ir.options import Pair
 from lamina.ir.tensor import Tensor
 from lamina.nn.layers.channels import ChannelLayer
 
@@ -13,9 +13,9 @@ from lamina.nn.layers.channels import ChannelLayer
 class _Pool(ChannelLayer):
     def __init__(
         self,
-        window: Pair | None,
+        window: Sizes | None,
         *,
-        stride: Pair | None = None,
+        stride: Sizes | None = None,
         padding: Padding = 0,
         ceil_mode: bool = False,
         data_format: str | None = None,
@@ -27,7 +27,11 @@ class _Pool(ChannelLayer):
         self.operator()
 
     def _geometry(self) -> dict[str, Any]:
+        sizes = self.window, self.stride, self.padding
         return {
+            "dimensions": 3
+            if any(isinstance(x, tuple | list) and len(x) == 3 for x in sizes)
+            else 2,
             "window": self.window,
             "stride": self.stride,
             "padding": self.padding,
@@ -36,7 +40,8 @@ class _Pool(ChannelLayer):
         }
 
     def transform(self, x: Tensor) -> Any:
-        return self.operator()(self.images(x))
+        operator: Any = self.operator()
+        return (replace(operator, dimensions=3) if x.ndim == 5 else operator)(self.images(x))
 
 
 class MaxPool(_Pool):
@@ -54,9 +59,9 @@ class AvgPool(_Pool):
 
     def __init__(
         self,
-        window: Pair | None,
+        window: Sizes | None,
         *,
-        stride: Pair | None = None,
+        stride: Sizes | None = None,
         padding: Padding = 0,
         ceil_mode: bool = False,
         count_include_pad: bool = True,
