@@ -205,6 +205,21 @@ def test_batches_in_another_order_are_refused_within_an_epoch(tmp_path):
     assert len(run(0, 0.01)) == 1
 
 
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_arrays_in_another_order_are_refused_within_an_epoch(shuffle, tmp_path):
+    def run(x, y):
+        trainer = trainer_of(Own(), tmp_path, checkpoint_every=1, keep_checkpoints=99)
+        return trainer.fit(x, y, epochs=2, batch_size=8, shuffle=shuffle, resume=True)
+
+    whole = run(X, Y)
+    keep_only(tmp_path, 6)
+    with pytest.raises(lm.LaminaError, match="samples would be repeated and skipped"):
+        run(X[::-1], Y[::-1])
+    assert run(X, Y) == whole
+    keep_only(tmp_path, 4)
+    assert len(run(X[::-1], Y[::-1])) == 2  # between epochs, any order will do
+
+
 def test_batches_are_told_from_slightly_other_ones(tmp_path):
     def run(y):
         trainer = trainer_of(nn.Linear(1), tmp_path)

@@ -242,6 +242,7 @@ class Trainer:
                 log_dir=self._options["log_dir"],
                 position=position,
                 fingerprint=stopping.fingerprint(x, y) if is_compared else None,
+                order=lambda: stopping.order_of(x, y),
                 is_stream=samples is None,
                 shuffler=Shuffler(x),
             ).run()

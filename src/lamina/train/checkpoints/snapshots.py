@@ -47,7 +47,7 @@ class Position:
     """What gives `steps` its meaning."""
     steps: int = 0
     order: int | None = None
-    """The checksum of those steps' batches, if the user's code made them."""
+    """The checksum of those steps' targets if the user's code made them, and otherwise of all."""
     sums: dict[str, np.ndarray] = field(default_factory=dict)
     results: Results = field(default_factory=dict)
 

@@ -69,6 +69,8 @@ class Fitting:
     position: Position
     fingerprint: int | None = None
     """Of the training data, as `stopping.fingerprint` gives it."""
+    order: Callable[[], int | None] = lambda: None
+    """A checksum of the samples' order as it is now, unless they come as a stream."""
     is_stream: bool = False
     """Whether the user's code makes the batches, which then may differ when they are read again."""
     shuffler: Shuffler = field(default_factory=Shuffler)
@@ -184,12 +186,15 @@ class Fitting:
         self.position.batching = batching
 
     def _require_same_order(self) -> None:
-        if self._checksums and self.position.order not in (None, self._checksums.order):
+        if (before := self.position.order) is None:
+            return
+        if before != (self._checksums.order if self._checksums else self.order()):
+            remedy = "a function of the epoch" if self.is_stream else "data"
             raise StateError(
                 f"the checkpoint is from the middle of an epoch, whose first {self.position.steps} "
                 "steps had other batches than the data gives now, so samples would be repeated and "
-                "skipped; give a function of the epoch that repeats its order, or take the "
-                "checkpoint up with trainer.restore(path) and fit in another checkpoint_dir"
+                f"skipped; give {remedy} that repeats its order, or take the checkpoint up with "
+                "trainer.restore(path) and fit in another checkpoint_dir"
             )
 
     def _stepper(self, epoch: Epoch, tally: Tally) -> Callable[[Any], None]:
@@ -268,6 +273,8 @@ class Fitting:
                     self._tally.sums(),
                     self._tally.results(),
                 )
+            if self.position.steps and self.position.order is None:
+                self.position.order = self.order()
             self.checkpoints.save(self.learner, self.position)
             self._saved = self.learner.model.current_step
 

@@ -80,10 +80,17 @@ def fingerprint(x: Any, y: Any) -> int | None:
     """A checksum of arrays or of the list of images. For batches, see `streams.Checksums`."""
     if isinstance(x, ImageFolder):
         return zlib.crc32(ascii([[path.name for path in x.paths], x.labels.tolist()]).encode())
-    if y is None:
-        return None
+    return None if y is None else _checksum(Samples(x, "x").arrays + Samples(y, "y").arrays)
+
+
+def order_of(x: Any, y: Any) -> int | None:
+    """As `fingerprint`, but of the targets alone, which augmentation seldom changes."""
+    return fingerprint(x, y) if y is None else _checksum(Samples(y, "y").arrays)
+
+
+def _checksum(arrays: list[np.ndarray]) -> int:
     checksum = 0
-    for array in Samples(x, "x").arrays + Samples(y, "y").arrays:
+    for array in arrays:
         rows = np.ascontiguousarray(array[:: 1 + array.nbytes // SAMPLED_BYTES])
         checksum = zlib.crc32(rows.reshape(-1).data, zlib.crc32(b"%d" % len(array), checksum))
     return checksum
