@@ -415,6 +415,34 @@ def test_names_pass_between_pandas_and_spark(spark, tmp_path):
     np.testing.assert_array_equal(layer(data[["b", "a"]]), layer(X[:, :2]))
 
 
+def test_a_layer_knows_the_fields_that_it_was_trained_on(spark):
+    a, b = X[:, :1], X[:, 1:2]
+    table = frame_of(spark, a=a, b=b, label=Y)
+    ab, ba = (table.selectExpr(f"struct({names}) features", "label") for names in ("a, b", "b, a"))
+    layer = regressor(nn.Join(-1) >> nn.Linear(1)).fit(ba).getModel()
+    np.testing.assert_allclose(layer({"a": a, "b": b}), layer((b, a)), atol=1e-6)
+    np.testing.assert_allclose(outputs(Model(model=layer).transform(ab)), layer((b, a)), atol=1e-6)
+
+
+@pytest.mark.parametrize("names", ["cd", "ba"])
+def test_training_by_position_renames_a_layers_columns(spark, names):
+    data = pd.DataFrame(X[:, :2], columns=[*names])
+    layer = nn.Linear(1).build(data.set_axis(["a", "b"], axis=1))
+    table = frame_of(spark, **data, label=Y)
+    frame = VectorAssembler(inputCols=[*names], outputCol="features").transform(table)
+    layer = regressor(layer, featureNames=[]).fit(frame).getModel()
+    np.testing.assert_allclose(layer(data.iloc[:, ::-1]), layer(X[:, :2]), atol=1e-6)
+
+
+def test_rows_are_not_taken_for_steps(spark):
+    model = nn.RNN(nn.GRUCell(1), time_major=True).build(X.reshape(-1, 4, 1)) >> nn.Select(0)
+    frame = frame_of(spark, features=X, label=X)
+    with pytest.raises(PythonException, match="time-major"):
+        Model(model=model, inputShape=[4, 1]).transform(frame).collect()
+    with pytest.raises(lm.LaminaError, match="time-major"):
+        regressor(model, inputShape=[4, 1]).fit(frame)
+
+
 def test_two_logits_suit_sparks_binary_evaluator(spark):
     labels = (X[:, 0] > 0).astype(int)
     frame = frame_of(spark, features=X, label=labels)

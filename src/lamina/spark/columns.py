@@ -1,7 +1,7 @@
 """From a DataFrame's columns, through Arrow, to checked `Rows`."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +9,9 @@ import pyarrow as pa
 
 from lamina.errors import DTypeError, NonFiniteError, ShapeError, located
 from lamina.ir.tensor import Shape
+from lamina.nn.batches import reads_first_axis_as_time
 from lamina.nn.inputs import Arranged
+from lamina.nn.layer import Layer
 from lamina.spark.rows import Rows, is_sequence
 from lamina.tables import Activity
 
@@ -154,6 +156,14 @@ def _one_length(lengths: np.ndarray) -> int:
             "outer array may vary in length"
         )
     return int(lengths[0]) if lengths.size else 0
+
+
+def require_rows_first(model: Layer, example: Callable[[], Activity]) -> None:
+    if reads_first_axis_as_time(model, example):
+        raise ShapeError(
+            "the model is time-major, so it would take the rows of a batch for the steps of one "
+            "sequence; make it take the batch first"
+        )
 
 
 def as_input(arrays: Sequence[Activity]) -> Activity:

@@ -56,12 +56,13 @@ def select(
     shapes = _shapes(shape, len(parts), name, option)
     if not names:
         shapes = [shapes[place] for place in order]
-        names = {given[place]: entry_names(parts[place]) for place in order}
+        names = [given[place] for place in order]
     parts = [parts[place] for place in order]
-    entries = names if isinstance(names, dict) else dict.fromkeys(names)
+    if not isinstance(names, dict):
+        names = dict(zip(names, map(entry_names, parts), strict=True))
     fields = [
         _field(resolver, f"{name}.{part.name}", part, each, option, wanted)
-        for part, each, wanted in zip(parts, shapes, entries.values(), strict=True)
+        for part, each, wanted in zip(parts, shapes, names.values(), strict=True)
     ]
     return Selection(fields, [_plain(column[part.name], part) for part in parts], names)
 

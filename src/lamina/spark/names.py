@@ -1,7 +1,7 @@
 """Finding columns as Spark does, and pairing features with a model's inputs by their names."""
 
 import reprlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from pyspark.sql import DataFrame, types
@@ -14,7 +14,7 @@ from lamina.nn import tracing
 from lamina.nn.inputs import Columns
 from lamina.nn.layer import Compose, Layer, Map
 from lamina.nn.names import COLUMNS, KEYS, are_positions
-from lamina.nn.record import record_of, walk
+from lamina.nn.record import Names, record_of, walk
 
 
 def quoted(name: str) -> str:
@@ -94,10 +94,16 @@ def _listed(names: Sequence[str], others: Sequence[str]) -> str:
     return f"{len(names)} with {reprlib.repr([name for name in names if name not in known])}"
 
 
+def _receivers(model: Layer) -> Iterator[Layer]:
+    """`model`, and the layers to which it hands its input as it is."""
+    yield model
+    if type(model) is Compose or type(model) is Map:
+        yield from _receivers(model.layer if isinstance(model, Map) else model[0])
+
+
 def _input_names(model: Layer | None) -> list[str]:
     """What an imported model calls its inputs."""
-    while type(model) is Compose or type(model) is Map:
-        model = model.layer if isinstance(model, Map) else model[0]
+    model = None if model is None else [*_receivers(model)][-1]
     if isinstance(model, TorchModule):
         return [*model._inputs]
     ports: Any = getattr(model, "inputs", None)  # OnnxModel cannot be imported without onnx
@@ -117,9 +123,26 @@ def known_features(model: Layer) -> list[str] | None:
 def note_features(model: Layer, example: Any, entries: list[str]) -> None:
     """Let a layer that was trained on Vectors know their `entries` as a frame's columns."""
     if getattr(example, "shape", ())[1:] == (len(entries),):
+        _forget_others(model, entries)
         with tracing.tracing(model, Mode.INFERENCE) as trace:
             trace.call(model, tracing.placeholders({Columns(tuple(entries)): example}), None)
             trace.names.targets(None, learns=True)
+
+
+def note_fields(model: Layer, fields: list[str]) -> None:
+    """Let a layer that was trained on a struct know its `fields` as a dict's keys."""
+    _forget_others(model, fields)
+    for record in map(record_of, _receivers(model)):
+        record.names = tuple(dict.fromkeys([*record.names, Names(KEYS, 0, tuple(fields))]))
+        record.revise()
+
+
+def _forget_others(model: Layer, features: list[str]) -> None:
+    """Training on `features` that were paired by position outdates the names from before."""
+    if known_features(model) not in (None, features):
+        for record in (record_of(layer) for _, layer in walk(model)):
+            record.names = tuple(each for each in record.names if each.role not in (COLUMNS, KEYS))
+            record.revise()
 
 
 def entry_names(column: types.StructField) -> list[str] | None:

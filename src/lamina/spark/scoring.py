@@ -26,7 +26,7 @@ from lamina.nn.record import record_of
 from lamina.nn.tracing import trace
 from lamina.spark import predictions
 from lamina.spark.cluster import pickled
-from lamina.spark.columns import Field, as_input
+from lamina.spark.columns import Field, as_input, require_rows_first
 from lamina.spark.features import Selection
 from lamina.spark.rows import Chosen, Rows, is_sequence, placeholder
 from lamina.train.objectives.ranges import Interval, interval_of
@@ -112,8 +112,9 @@ def score(
 
 
 def _score_valid(model: Layer, columns: list[Rows], options: Options) -> pa.StructArray:
+    rows = min(len(columns[0]), options.batch_size)
+    require_rows_first(model, lambda: as_input([each.take(slice(0, rows)) for each in columns]))
     raw, per_step = _outputs(model, columns, options.batch_size)
-    rows = min(len(raw), options.batch_size)
     steps = max(each.longest if is_sequence(each.shape) else 1 for each in columns)
     interval = functools.partial(_interval, model, _specs(columns), steps, rows)
     task = None if per_step else options.task

@@ -16,7 +16,7 @@ from lamina.errors import ArgumentError
 from lamina.nn.record import record_of, walk
 from lamina.spark import cluster, columns, driver, scoring, shards
 from lamina.spark.features import Selection, select
-from lamina.spark.names import Resolver, known_features, note_features
+from lamina.spark.names import Resolver, known_features, note_features, note_fields
 from lamina.spark.params import StageParams, TrainingParams
 from lamina.spark.persistence import Persistent
 from lamina.spark.worker import Job, Trained
@@ -103,8 +103,10 @@ class Estimator(ml.Estimator[Model], TrainingParams, Persistent):
             watcher = driver.Watcher(value("progress"), folder, value("resume"))
             trained = driver.train(frame, job, workers, value("maxRetries"), watcher)
         fitted = self._model(trained).setParams(featureNames=features.names)
-        if isinstance(features.names, list) and len(features.fields) == 1:
+        if isinstance(features.names, list):
             note_features(fitted._value("model"), trained.example, features.names)
+        elif features.names and len(features.names) > 1:
+            note_fields(fitted._value("model"), [*features.names])
         return fitted
 
     def _job(self, features: Selection, label: columns.Field) -> Job:

@@ -23,7 +23,7 @@ from lamina.ir.context import Mode
 from lamina.ir.tensor import Shape, Tensor
 from lamina.nn.layer import Layer
 from lamina.nn.tracing import trace
-from lamina.spark.columns import Field, as_input
+from lamina.spark.columns import Field, as_input, require_rows_first
 from lamina.spark.group import Group, joined
 from lamina.spark.link import Link
 from lamina.spark.replica import Replica
@@ -130,6 +130,7 @@ class _Worker:
         self._example = x = as_input([*map(self._shard.example, self._features)])
         randomness.seed(job.seed)
         self._fit_label(x)
+        require_rows_first(job.model, lambda: x)
         policy = Policy(job.model, None, job.clip_norm, None, None)
         self._learner = Replica(job.model, Measures(dict(job.measures)), job.optimizer, policy)
         self._learner.join(group, x, _target(self._shard.example(self._label)))
