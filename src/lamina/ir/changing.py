@@ -99,4 +99,7 @@ def _by_value(operator: Operator) -> object:
     kind = type(operator)
     if not kind.__module__.startswith("lamina."):
         return object()  # a user's `expand` is yet to run, and may read anything
-    return (kind, vars(operator)) if kind.__eq__ is object.__eq__ else operator
+    if kind.__eq__ is not object.__eq__:
+        return operator
+    options = vars(operator).items()
+    return kind, {name: signature(x) if isinstance(x, Graph) else x for name, x in options}

@@ -6,7 +6,7 @@ from typing import Any
 
 from lamina.errors import ConversionError
 from lamina.ir.composite import Composite
-from lamina.ir.graph import ancestry
+from lamina.ir.graph import Graph, ancestry
 from lamina.ir.primitives.elementwise import cast
 from lamina.ir.recurrence.bodies import arguments_like, substitute
 from lamina.ir.tensor import Tensor
@@ -40,12 +40,11 @@ class Undifferentiable(Composite):
 class CustomGradient(Composite):
     """Takes `(values, sources, saved)`, and gives `values`.
 
-    The cotangents of `sources` are `shares`, a function of `arguments`. Those stand for the
+    The cotangents of `sources` are the outputs of `backward`. Its inputs stand for the
     cotangents of `values`, and then for `saved`.
     """
 
-    arguments: list[Tensor] = field(repr=False)
-    shares: list[Tensor] = field(repr=False)
+    backward: Graph = field(repr=False)
 
     __eq__, __hash__ = object.__eq__, object.__hash__
 
@@ -53,8 +52,8 @@ class CustomGradient(Composite):
         return values
 
     def gradient(self, cotangents: Any, y: Any, values: Any, sources: Any, saved: Any) -> list[Any]:
-        given = dict(zip(self.arguments, [*cotangents, *saved], strict=True))
-        pairs = zip(substitute(self.shares, given), sources, strict=True)
+        given = dict(zip(self.backward.inputs, [*cotangents, *saved], strict=True))
+        pairs = zip(substitute(self.backward.outputs, given), sources, strict=True)
         return [None, [cast(share, source.dtype) for share, source in pairs], None]
 
 
@@ -69,7 +68,8 @@ def with_gradient(
     `shares` have been traced from `cotangents`, which are placeholders for those of `values`.
     """
     arguments, body, saved = closure(shares, cotangents)
-    results: list[Tensor] = CustomGradient(arguments, body)(list(values), list(sources), saved)
+    operator = CustomGradient(Graph(arguments, body))
+    results: list[Tensor] = operator(list(values), list(sources), saved)
     return results
 
 
