@@ -262,6 +262,7 @@ SOURCES = {
     "environment": lambda: environment(lambda: os.environ["LAMINA_TEST_SCALE"]),
     "getenv": lambda: environment(lambda: os.getenv("LAMINA_TEST_SCALE")),
     "globals": lambda: setting_global(lambda x: x * globals()["SCALE"]),
+    "computed global": lambda: setting_global(lambda x: x * globals()["scale".upper()]),
     "single dispatch": lambda: setting_global(lambda x: x * dispatched(1)),
     "thread-local": lambda: attribute_in_closure(threading.local()),
     "context variable": context_variable,

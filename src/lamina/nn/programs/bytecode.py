@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 class Scope(Enum):
     GLOBAL = auto()
     LOCAL = auto()  # arguments and the variables of closures too
+    ANY_GLOBAL = auto()  # whose name is computed
     MODULE = auto()  # imported inside the function
 
 
@@ -79,6 +80,8 @@ def reads(code: CodeType) -> Reads:
             continue
         for scope, name, is_on_top in _variables(each):
             paths.append(Path(scope, name, tuple(_steps(listing, index)) if is_on_top else ()))
+        if _computes_global(listing, index):
+            paths.append(Path(Scope.ANY_GLOBAL, "", ()))
         if each.opname in _LOADS:
             attributes.add((Step(Action.ATTRIBUTE, each.argval), *_steps(listing, index)))
         if each.opname in (*_LOADS, "LOAD_GLOBAL") and each.argval in _REFLECTIVE:
@@ -142,6 +145,16 @@ def _spelt_out(code: CodeType) -> list[Path]:
         return []
     text = " ".join(each for each in code.co_consts if isinstance(each, str))
     return [Path(Scope.GLOBAL, name, ()) for name in re.findall(r"\w+", text)]
+
+
+def _computes_global(listing: Listing, index: int) -> bool:
+    """Whether `globals()` is called at `index`, and not for one entry that is spelt out."""
+    if (listing[index].opname, listing[index].argval) != ("LOAD_GLOBAL", "globals"):
+        return False
+    while listing[index + 1].opname in _CALLS:
+        index += 1
+    first = next(_steps(listing, index), None)
+    return first is None or first.action is not Action.ITEM
 
 
 def _steps(listing: Listing, start: int) -> Iterator[Step]:

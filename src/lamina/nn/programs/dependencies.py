@@ -254,6 +254,10 @@ class Dependencies:
                 self._note_name(name)
                 for each in _imported(name, namespace):  # the trace may be the first to import it
                     self._waiting.append(self._watch(dict.get, sys.modules, each))
+            elif scope is Scope.ANY_GLOBAL:
+                self.guards["length", id(namespace)] = guards.on_length(namespace)
+                for each in [each for each in namespace if not each.startswith("__")]:
+                    self._waiting.append(self._watch(dict.get, namespace, each, MISSING))
             elif scope is Scope.GLOBAL and (name in namespace or name not in vars(builtins)):
                 self._follow(self._watch(dict.get, namespace, name, MISSING), steps)
             elif scope is Scope.LOCAL and name in cells and objects.is_filled(cells[name]):
