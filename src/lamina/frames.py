@@ -14,6 +14,15 @@ label_check: ContextVar[Callable[[tuple[str, ...]], None] | None] = ContextVar(
 """While a layer is traced on frames, this gets the last axis's labels of each pandas constant."""
 
 
+class Stacked(np.ndarray[Any, Any]):
+    """Frames in one array, with the names of their columns. What is made from it has none."""
+
+    columns: tuple[str, ...] | None = None
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return array[()] if return_scalar else array
+
+
 def is_frame(value: object) -> bool:
     return hasattr(value, "iloc")
 
@@ -35,6 +44,8 @@ def labels(axis: Any) -> tuple[str, ...]:
 
 def columns(value: Any) -> tuple[str, ...] | None:
     """The names of the columns, if `value` is a table of pandas, Polars or Arrow."""
+    if isinstance(value, Stacked):
+        return value.columns
     if is_frame(value):
         return labels(value.columns) if value.ndim == 2 else None
     if hasattr(type(value), "__array__") and hasattr(type(value), "schema"):

@@ -318,3 +318,17 @@ def test_predict_asks_again_whether_samples_mix_once_the_model_has_changed():
     model = nn.Identity().map(lambda x: x - share * x.cumsum(0))
     for share in (0.0, 0.0, 1.0):
         np.testing.assert_allclose(model.predict(x), x - share * x.cumsum(0), atol=1e-4)
+
+
+def test_sequences_of_frames_are_paired_by_name():
+    model = nn.RNN(nn.GRUCell(2)) >> nn.Select(1)
+    trainer = lm.Trainer(model, loss=lm.losses.mse, optimizer=lm.optim.SGD(0.1))
+    trainer.fit(lm.LengthBatches([PEOPLE / 40, PEOPLE[:2] / 40], np.eye(2)), progress=False)
+    expected = model(*lm.pad_sequences([PEOPLE.to_numpy() / 40] * 2))
+    for pair in ([PEOPLE, SWAPPED], [SWAPPED, PEOPLE], [SWAPPED, SWAPPED]):
+        found = model(*lm.pad_sequences([frame / 40 for frame in pair]))
+        np.testing.assert_allclose(found, expected, atol=1e-6)
+    with pytest.raises(ArgumentError, match="'wage'"):
+        lm.pad_sequences([PEOPLE, PEOPLE.rename(columns={"income": "wage"})])
+    with pytest.raises(ArgumentError, match="different orders"):
+        lm.LengthBatches(pd.Series([AGES, AGES[:2]]), pd.Series([0, 1])[::-1])

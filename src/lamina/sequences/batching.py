@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from lamina import randomness
+from lamina import frames, randomness
 from lamina.errors import ArgumentError, ShapeError, located
 from lamina.ir import dtypes
 from lamina.ir.options import whole
 from lamina.nn.batches import Samples, batch_bounds
+from lamina.nn.names import are_positions
 from lamina.rounding import round_up
 from lamina.sequences.operators import filler
 from lamina.tables import Activity
@@ -60,6 +61,7 @@ class LengthBatches:
         target_padding: float | None = None,
         time_major: bool = False,
     ) -> None:
+        frames.require_same_order([sequences, targets], "index")
         self._inputs, self._time_major = _Ragged(sequences, "sequence", value), time_major
         self._targets = _matching(self._inputs, targets, target_padding)
         self._bounds = batch_bounds(len(self._inputs), batch_size, lone_last=False)
@@ -118,9 +120,10 @@ class _Ragged:
         if not isinstance(sequences, Iterable) or isinstance(sequences, Mapping | str):
             raise ArgumentError(f"expected a list of {noun}s, not {type(sequences).__name__}")
         self._arrays = []
+        self._columns: tuple[str, ...] | None = None
         for row, sequence in enumerate(sequences):
             with located(f"{noun} {row}"):
-                self._arrays.append(array := dtypes.numeric_array(sequence))
+                self._arrays.append(array := self._arranged(sequence))
                 if not array.ndim:
                     raise ShapeError("expected an axis of steps, but got one number")
         if not self._arrays:
@@ -138,6 +141,21 @@ class _Ragged:
                 )
         self._value = filler(value, np.result_type(*{array.dtype for array in telling}))
 
+    def _arranged(self, sequence: Any) -> np.ndarray:
+        """Its values, with any named columns in the order of the first frame's."""
+        array, given = dtypes.numeric_array(sequence), frames.columns(sequence)
+        if not given or are_positions(given):
+            return array
+        self._columns = known = self._columns or given
+        if given == known:
+            return array
+        if sorted(given) != sorted(set(known)) or len(given) != len(known):
+            raise ArgumentError(
+                f"it has the columns {list(given)}, but those before have {list(known)}; rename "
+                "them, or pass arrays, which count by position"
+            )
+        return array.take([given.index(name) for name in known], axis=-1)
+
     def __len__(self) -> int:
         return len(self._arrays)
 
@@ -147,7 +165,11 @@ class _Ragged:
         for place, row in zip(result.swapaxes(0, 1) if time_major else result, rows, strict=True):
             if length := self.lengths[row]:
                 place[:length] = self._arrays[row]
-        return result
+        if self._columns is None:
+            return result
+        stacked = result.view(frames.Stacked)
+        stacked.columns = self._columns
+        return stacked
 
 
 def _matching(inputs: _Ragged, given: Activity, padding: float | None) -> Samples | _Ragged:
