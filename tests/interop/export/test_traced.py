@@ -9,6 +9,8 @@ import transformers
 import lamina as lm
 from lamina import nn
 
+from .conftest import Exported
+
 
 def traced(function):
     return nn.Identity().map(function)
@@ -181,3 +183,13 @@ def test_wrong_arguments_are_explained(name, axes, message, tmp_path, normal):
     with pytest.raises(lm.LaminaError, match=message):
         lm.export_onnx(nn.Linear(2), tmp_path / name, normal(2, 3), dynamic_axes=axes)
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda: traced(lambda t: (t - 1.7e9) % 7), nn.LayerNorm, lambda: nn.GroupNorm(1), nn.Softmax],
+)
+def test_timestamps_keep_their_digits(make, tmp_path):
+    model, x = make(), 1.7e9 + np.random.default_rng(0).integers(0, 99, (4, 2, 3, 3))
+    exported = Exported(tmp_path / "model.onnx", model, x)
+    np.testing.assert_allclose(exported(x)[0], model(x, backend="numpy"), atol=1e-5)

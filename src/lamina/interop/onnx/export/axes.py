@@ -10,6 +10,7 @@ import numpy as np
 from lamina.errors import ArgumentError
 from lamina.interop.onnx.export.draft import leaf_names
 from lamina.interop.onnx.export.formulas import RUN
+from lamina.ir import dtypes
 from lamina.ir.graph import Graph
 from lamina.ir.options import is_whole
 from lamina.ir.recurrence import Recurrence
@@ -21,6 +22,8 @@ DynamicAxes: TypeAlias = Mapping[str, Mapping[int, str]]
 
 ROOMY = 8
 """The least extent that is tried first. Smaller ones soon shrink to 1, which traces differently."""
+WHOLE = np.float64(2**24)
+"""Beyond this, float32 does not even hold each whole number."""
 
 
 class Place(NamedTuple):
@@ -40,10 +43,17 @@ class Example:
     """A model and its inputs, which can be traced at other sizes."""
 
     def __init__(self, model: Layer, x: Activity) -> None:
-        self.model, self.graph = model, tracing.trace(model, x)
+        leaves, self._structure = inputs.flatten(x)  # with the names of any columns
+        arrays = [dtypes.numeric_array(leaf) for leaf in leaves]
+        self._dtypes = [_declared(array) for array in arrays]
+        self.model = model
+        self.graph = self._trace([array.shape for array in arrays])
         self.names = leaf_names(self.graph.input_structure, "input")
-        self._structure = inputs.flatten(x)[1]  # with the names of any columns
         self._traced: dict[tuple[tuple[int, ...], ...], Graph | None] = {}
+
+    def _trace(self, shapes: Sequence[tuple[int, ...]]) -> Graph:
+        zeros = (np.zeros((), dtype) for dtype in self._dtypes)
+        return tracing.trace(self.model, self._structure.fill(map(np.broadcast_to, zeros, shapes)))
 
     def extent(self, place: Place) -> int:
         return self.graph.inputs[place.input].shape[place.axis]
@@ -56,10 +66,8 @@ class Example:
             for index, x in enumerate(self.graph.inputs)
         )
         if shapes not in self._traced:
-            zeros = (np.zeros((), x.dtype) for x in self.graph.inputs)
-            x = self._structure.fill(map(np.broadcast_to, zeros, shapes))
             try:
-                self._traced[shapes] = tracing.trace(self.model, x)
+                self._traced[shapes] = self._trace(shapes)
             except Exception:  # a user's forward may object in any way
                 self._traced[shapes] = None
         return self._traced[shapes]
@@ -155,6 +163,12 @@ class Example:
         """Another extent than this one that `group` can have."""
         others = (max(extent, ROOMY) + 1, 2 * extent, extent - 1)
         return next((n for n in others if n > 1 and self.resized({**sizes, group: n})), None)
+
+
+def _declared(array: np.ndarray) -> dtypes.DType:
+    """An input's type in the file. Float64 is NumPy's default, so by itself it asks for nothing."""
+    is_large = array.dtype.kind == "f" and (np.isfinite(array) & (abs(array) > WHOLE)).any()
+    return dtypes.carried(array.dtype) if is_large else dtypes.canonical(array.dtype)
 
 
 def _small_parts(group: Group) -> Iterator[Group]:

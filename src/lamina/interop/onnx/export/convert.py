@@ -8,12 +8,13 @@ from lamina.interop.onnx.export.draft import Draft, leaf_names, unused
 from lamina.interop.onnx.export.rules import rule_for
 from lamina.ir import composite, context, dtypes
 from lamina.ir.composite import Composite, Effects
+from lamina.ir.composites.normalization import Standardize
 from lamina.ir.composites.sequences import checked_lengths, real_steps, widened
 from lamina.ir.convert import ConvertBase
 from lamina.ir.graph import Graph, Node
 from lamina.ir.precision import keep_precision
 from lamina.ir.primitives.elementwise import where
-from lamina.ir.primitives.leaves import Input, constant
+from lamina.ir.primitives.leaves import constant
 from lamina.ir.recurrence import Recurrence
 from lamina.ir.recurrence.bodies import arguments_like, substitute
 from lamina.ir.recurrence.driver import sequence_extents
@@ -40,9 +41,13 @@ def drafted(graph: Graph) -> Draft:
 
 def _lowered(graph: Graph) -> Graph:
     """`graph` with the definitions of the composites that have no rule. Effects are dropped."""
+    return _expanded(keep_precision(_expanded(graph, spared=Standardize)))
 
+
+def _expanded(graph: Graph, spared: type | None = None) -> Graph:
     def expands(node: Node) -> bool:
-        return isinstance(node.operator, Composite) and not _rule_for(node)
+        kind = type(node.operator)
+        return issubclass(kind, Composite) and kind is not spared and not _rule_for(node)
 
     def rule(node: Node, inputs: list[Tensor]) -> Activity:
         operator: Any = node.operator
@@ -51,12 +56,7 @@ def _lowered(graph: Graph) -> Graph:
     with context.setting(composite.effects, Effects()):
         while any(map(expands, graph.nodes)):
             graph = graph.rewrite(rule)
-    return keep_precision(graph.rewrite(_as_traced))
-
-
-def _as_traced(node: Node, _: list[Tensor]) -> Activity:
-    """The file takes float32, even if the example was float64."""
-    return Input(*node.outputs[0].spec)() if type(node.operator) is Input else None
+    return graph
 
 
 class ToOnnx(ConvertBase[str]):

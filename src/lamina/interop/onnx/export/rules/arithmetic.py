@@ -12,13 +12,13 @@ from lamina.ir.composites.noise import Noise
 from lamina.ir.dtypes import DType
 from lamina.ir.functions.reductions import Running
 from lamina.ir.primitives.elementwise import FUNCTIONS, Cast, Domain, Elementwise
-from lamina.ir.primitives.leaves import Constant, Input, Iota, RandomKey, Read
+from lamina.ir.primitives.leaves import Constant, Float64Input, Input, Iota, RandomKey, Read
 from lamina.ir.primitives.matmul import MatMul
 from lamina.ir.primitives.reduction import Reduce
 from lamina.ir.recurrence.bodies import Argument
 from lamina.ir.tensor import Tensor
 
-rule(Input, Argument)(lambda onnx, node: node.outputs[0])
+rule(Input, Float64Input, Argument)(lambda onnx, node: node.outputs[0])
 rule(Constant)(lambda onnx, node: onnx.constant(node.operator.evaluate(), node.operator.dtype))
 rule(Cast)(lambda onnx, node, x: onnx("Cast", x, to=node.operator.dtype))
 rule(MatMul)(lambda onnx, node, a, b: onnx("MatMul", a, b))

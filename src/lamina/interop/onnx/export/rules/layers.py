@@ -9,11 +9,17 @@ from lamina.interop.onnx.export.rules.table import rule
 from lamina.ir import context, dtypes
 from lamina.ir.composites import activations
 from lamina.ir.composites.normalization import Standardize
+from lamina.ir.precision import is_float64_data
 from lamina.ir.tensor import Tensor
 
 
 def on_floats(node: Any) -> bool:
     return all(x.dtype == dtypes.FLOAT for x in node.inputs)
+
+
+def _may_round(node: Any) -> bool:
+    """Whether a normalisation may take its input as float32."""
+    return on_floats(node) and not is_float64_data(node.inputs[0])
 
 
 @rule(ir.Linear, when=lambda node: on_floats(node) and node.inputs[0].ndim == 2)
@@ -45,7 +51,7 @@ def _softplus(onnx: Draft, node: Any, x: Tensor) -> str:
 def _is_plain_batch_norm(node: Any) -> bool:
     norm = node.operator
     channels_second = norm.channel_axis(node.inputs[0]) == 1
-    return on_floats(node) and channels_second and not context.is_training(norm.training)
+    return _may_round(node) and channels_second and not context.is_training(norm.training)
 
 
 @rule(ir.SpatialBatchNormalization, when=_is_plain_batch_norm)
@@ -62,13 +68,13 @@ def _affine(model: Tensor, weight: Any = None, bias: Any = None) -> tuple[Any, A
     return [1.0] * count if weight is None else weight, [0.0] * count if bias is None else bias
 
 
-@rule(ir.LayerNormalization, when=lambda node: on_floats(node) and len(node.inputs) == 3)
+@rule(ir.LayerNormalization, when=lambda node: _may_round(node) and len(node.inputs) == 3)
 def _layer_norm(onnx: Draft, node: Any, *arguments: Tensor) -> str:
     norm = node.operator
     return onnx("LayerNormalization", *arguments, axis=-norm.dimensions, epsilon=float(norm.eps))
 
 
-@rule(Standardize, when=lambda node: node.operator.grouping.size == 1)
+@rule(Standardize, when=lambda node: on_floats(node) and node.operator.grouping.size == 1)
 def _standardize(onnx: Draft, node: Any, x: Tensor, weight: Any, bias: Any) -> str:
     """In two passes, which need no float64."""
     centred = onnx("Sub", x, onnx("ReduceMean", x, node.operator.axes))
