@@ -8,10 +8,12 @@ import pickle
 import random
 import time
 import uuid
+from datetime import datetime
 from time import monotonic_ns
 
 import numpy as np
 import onnxruntime
+import pandas as pd
 import pytest
 import torch
 from torch import nn
@@ -396,6 +398,10 @@ def by_system(self, x):
     return x * 2 if any(os.urandom(8)) else x  # here
 
 
+def by_uuid(self, x):
+    return x * 2 if uuid.uuid4().int else x  # here
+
+
 def by_clock(self, x):
     return x * 2 if time.time() % 1000 > 0.001 else x  # here
 
@@ -439,6 +445,7 @@ def by_global(self, x):
         by_entropy,
         by_fresh_generator,
         by_system,
+        by_uuid,
         by_clock,
         by_imported_clock,
         by_caught_error,
@@ -558,7 +565,7 @@ def test_a_write_that_was_not_recorded_never_reaches_the_module():
 
 def test_what_varies_by_itself_does_not_pass_for_rounding():
     with pytest.raises(Refusal, match="differs from PyTorch's"):
-        lm.from_torch(Function(lambda x: x + uuid.uuid4().int % 10**9), torch.ones(2, 3))
+        lm.from_torch(Function(lambda x: x + datetime.now().microsecond), torch.ones(2, 3))
 
 
 def test_a_result_that_depends_on_whether_the_input_learns_is_refused():
@@ -761,3 +768,41 @@ def test_it_exports(function, tmp_path):
     lm.export_onnx(lm.from_torch(module, x), tmp_path / "model.onnx", x, dynamic_axes={})
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     assert_close(session.run(None, {"input": x.numpy()}), [module.eval()(x)])
+
+
+def test_a_number_that_changes_beside_custom_functions():
+    module, x, options = Net(custom_functions), torch.randn(4, 3), {}
+    model = lm.from_torch(module, x).map(lambda y: y * options["scale"])
+    for options["scale"] in (2.0, 3.0, 4.0, 5.0):
+        given = x.clone().requires_grad_()
+        (module(given) * options["scale"]).sum().backward()
+        assert_close(lm.forward_backward(model, x, np.ones((4, 3)))[1], given.grad)
+
+
+def offset_module():
+    module = Net(lambda self, x: self.body((x - self.mean).float()))
+    module.mean = torch.full((3,), 1.7e9 + 1, dtype=torch.float64)
+    return module, 1.7e9 + torch.randn(4, 3).double()
+
+
+def test_a_module_on_timestamps_trains():
+    module, x = offset_module()
+    gradients = lm.forward_backward(lm.from_torch(module, x), x, np.ones((4, 3)))[2]
+    module(x).sum().backward()
+    assert_close(gradients["body.weight"], module.body.weight.grad)
+
+
+def test_a_loaded_float64_buffer_keeps_its_digits():
+    module, x = offset_module()
+    model = lm.from_torch(module, x)
+    assert_predicts(model, module, x)
+    module.mean += 7
+    assert_predicts(model.load_state_dict(module.state_dict()), module, x)
+
+
+def test_the_columns_of_the_example_are_remembered():
+    module, x = Function(lambda a, b: a - 2 * b), torch.randn(2, 4, 3)
+    first = pd.DataFrame(x[0].numpy(), columns=[*"abc"])
+    second = pd.DataFrame(x[1].numpy(), columns=[*"xyz"])
+    model = lm.from_torch(module, first, second)
+    assert_close(model(first[[*"cab"]], second[[*"zyx"]]), module(*x))

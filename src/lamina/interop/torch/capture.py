@@ -23,6 +23,8 @@ from lamina.interop.torch.state import State
 from lamina.interop.torch.values import example_of
 from lamina.interop.torch.variants import SEVERAL, variants
 from lamina.ir.tensor import Shape
+from lamina.nn.names import COLUMNS, KEYS
+from lamina.nn.record import Names, record_of
 
 _LARGE = 2**25
 """An example whose results have more elements in all is checked on its first rows."""
@@ -64,6 +66,7 @@ class _Import:
         kinds = {path: type(each).__name__ for path, each in example.module.named_modules()}
         slots = [example_of(x, example.precision) for x in example.tensors.values()]
         self.layer = TorchModule(kinds, example.structure.fill(slots), example.is_out_of_order)
+        record_of(self.layer).names = _names(example)
         self.linker = Linker(self.state, [*itertools.chain(*self.recordings.values())])
         self.linker.copy_state(self.layer)
 
@@ -129,6 +132,13 @@ class _Import:
                 self.layer.survey(program, candidate.shapes)
                 larger = candidate
         return None if larger is example else larger
+
+
+def _names(example: Example) -> tuple[Names, ...]:
+    """The columns of the example's frames. They are noted by place, which the keys' order fixes."""
+    found = [Names(COLUMNS, place, each) for place, each in enumerate(example.columns) if each]
+    keys = tuple(map(str, example.structure.keys))
+    return (Names(KEYS, 0, keys), *found) if found and len(keys) > 1 else tuple(found)
 
 
 def _shapes(calls: Iterable[Call]) -> list[Shape]:

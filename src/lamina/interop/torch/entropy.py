@@ -64,7 +64,8 @@ def without_entropy(snapshot: Snapshot) -> Iterator[None]:
         seed(generator, a, version)
 
     def drawing(size: int) -> bytes:
-        if is_users_call(1):
+        is_for_uuid = sys._getframe(1).f_globals.get("__name__") == "uuid"
+        if is_users_call(1 + is_for_uuid):
             raise ConversionError(RANDOMNESS)
         return urandom(size)
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import torch
 
-from lamina import tables
+from lamina import frames, tables
 from lamina.errors import ArgumentError
 from lamina.interop.torch.values import array_of, plain_tables
 from lamina.ir import dtypes
@@ -39,6 +39,9 @@ class Example:
             for index in range(count)
         ]
         self.tensors: dict[str, torch.Tensor] = dict(zip(names, leaves, strict=True))
+        given = tables.flatten({name: plain_tables(arguments[name]) for name in inputs}, _is_matrix)
+        self.columns = [frames.columns(leaf) for leaf in given[0]]
+        """For each tensor, the names of its columns if it was a frame."""
 
     @property
     def is_out_of_order(self) -> bool:

@@ -10,7 +10,7 @@ from lamina import tables
 from lamina.errors import ConversionError, DTypeError, ShapeError
 from lamina.interop.torch.convert import FromTorch, Survey
 from lamina.interop.torch.program import Program
-from lamina.ir import context
+from lamina.ir import context, dtypes
 from lamina.ir.composites.basic import StopGradient
 from lamina.ir.composites.updates import Update
 from lamina.ir.context import Origin
@@ -159,7 +159,23 @@ class TorchModule(Submodule):
             absent = {self._keys[key] for key in self._optional} - stored.keys() if strict else ()
             stored |= {key: held[key].parameter.numpy() for key in absent}
             values = _named_like(values, stored)
-        return super().load_state_dict(values, strict)
+        super().load_state_dict(values, strict)
+        self._keep_digits(values)
+        return self
+
+    def _keep_digits(self, values: Mapping[str, Any]) -> None:
+        """The digits of a float64 buffer that its parameter lacks are in the calls that read it."""
+        programs = [
+            each for first in self._recorded.values() for each in (first, *first.alternatives)
+        ]
+        for call in (call for each in programs for call in each.calls if call.target == "float64"):
+            match call.arguments[0]:
+                case (exact, key) if self._keys[key] in values:
+                    if (
+                        value := dtypes.numeric_array(values[self._keys[key]])
+                    ).dtype == exact.dtype:
+                        exact[...] = value
+                        record_of(self).revise()
 
 
 def _named_like(source: Mapping[str, Any], values: dict[str, Any]) -> dict[str, Any]:

@@ -91,17 +91,21 @@ class Replica:
             outputs = tables.leaves(self.layer.run(program, inputs, rules))
             held = self.held if with_gradients else {}
             targets = {key: as_tensor(each.parameter) for key, each in held.items() if each.learns}
-            if with_gradients:
-                targets |= dict(zip(self.program.conditions.shapes, inputs, strict=True))
             graph = backends.prepare(Graph(inputs, (outputs, [*targets.values()]), mode=self.mode))
             outputs, sources = graph.result
+            names = list(targets)
+            if with_gradients:  # preparing replaces the inputs that are float64
+                sources, names = (
+                    [*sources, *graph.inputs],
+                    [*names, *self.program.conditions.shapes],
+                )
             seeds = [
                 (y, cast(as_tensor(cotangent(y.shape, index)), y.dtype))
                 for index, y in enumerate(outputs)
                 if y.dtype.kind == "f"
             ]
             graph = graph.replacing((outputs, gradients(seeds, sources)), graph.effects)
-        return passes.expand(graph, completely=True, first=_keeping_everything), list(targets)
+        return passes.expand(graph, completely=True, first=_keeping_everything), names
 
 
 def _keeping_everything(node: Node, inputs: list[Tensor]) -> Tensor | None:
