@@ -112,7 +112,7 @@ def _agree(firsts: list[np.ndarray], seconds: list[np.ndarray]) -> bool:
 
 def reads_first_axis_as_time(layer: BaseLayer, example: Callable[[], Activity]) -> bool:
     """Whether a time-major recurrence runs along the axis that batches are cut from."""
-    if not any(getattr(each, "time_major", False) for _, each in walk(layer)):
+    if not any(each.may_be_time_major() for _, each in walk(layer)):
         return False
     with graphs_collected():
         return _has_time_first(tracing.trace(layer, example()))

@@ -103,6 +103,10 @@ class BaseLayer:
         """The layers in this one's attributes, lists and dicts, each with its key."""
         return layers_in(vars(self), "")
 
+    def may_be_time_major(self) -> bool:
+        """Whether it is worth a trace to see if this layer takes its first axis for time."""
+        return bool(getattr(self, "time_major", False))
+
 
 def record_of(layer: BaseLayer) -> Record:
     record: Record = layer.__dict__["_record"]

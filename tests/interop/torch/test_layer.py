@@ -89,3 +89,16 @@ def test_the_import_is_a_copy():
     module.gain = 3
     module.body.weight.data.zero_()
     assert_close(model(X), expected)
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_an_imported_recurrence_is_not_cut_along_its_time(batch_first):
+    module, x = nn.LSTM(3, 3, batch_first=batch_first), np.ones((300, 2, 3), np.float32)
+    model = lm.from_torch(module, x[:4]) >> lm.nn.Select(0)
+    trainer = lm.Trainer(model, loss=lm.losses.mse, optimizer=lm.optim.SGD(0.1))
+    if batch_first:
+        loss = ((module(torch.from_numpy(x))[0] - 1) ** 2).mean().item()
+        assert trainer.evaluate(x, x)["loss"] == pytest.approx(loss, rel=1e-5)
+    else:
+        with pytest.raises(lm.LaminaError, match="time-major"):
+            trainer.evaluate(x, x)

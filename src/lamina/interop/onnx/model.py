@@ -69,6 +69,9 @@ class OnnxModel(Layer):
         """How many nodes of each kind the outputs need."""
         return Counter(each.kind for each in self._block.walk() if not each.is_initializer)
 
+    def may_be_time_major(self) -> bool:
+        return not self.operators.keys().isdisjoint(("GRU", "LSTM", "RNN"))
+
     def children(self) -> Iterator[tuple[str, Layer]]:
         return layers_in(self._scopes, "")
 

@@ -111,6 +111,10 @@ class TorchModule(Submodule):
     def can_predict(self) -> bool:
         return False in self._recorded
 
+    def may_be_time_major(self) -> bool:
+        calls = self._recorded[False].calls if self.can_predict else []
+        return any(call.target == "lamina.recurrence" for call in calls)
+
     def program_for(self, training: bool) -> Program:
         if training in self._recorded:
             return self._recorded[training]
