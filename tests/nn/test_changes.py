@@ -126,6 +126,13 @@ def column():
     )
 
 
+def computed_global():
+    """In a module of its own: all its globals are guarded, and this one's reach every test."""
+    names = {"__name__": "script"}
+    exec("def function(x): return x * globals()['scale'.upper()]", names)
+    return names["function"], functools.partial(names.__setitem__, "SCALE")
+
+
 def method(pick):
     options = Options()
     return pick(options), functools.partial(setattr, options, "scale")
@@ -262,7 +269,7 @@ SOURCES = {
     "environment": lambda: environment(lambda: os.environ["LAMINA_TEST_SCALE"]),
     "getenv": lambda: environment(lambda: os.getenv("LAMINA_TEST_SCALE")),
     "globals": lambda: setting_global(lambda x: x * globals()["SCALE"]),
-    "computed global": lambda: setting_global(lambda x: x * globals()["scale".upper()]),
+    "computed global": computed_global,
     "single dispatch": lambda: setting_global(lambda x: x * dispatched(1)),
     "thread-local": lambda: attribute_in_closure(threading.local()),
     "context variable": context_variable,
@@ -555,6 +562,7 @@ class Refusing:
         lambda: weakref.proxy(Options()),
         lambda: torch.ones(2, device="meta"),
         lambda: torch.ones(2).to_sparse(),
+        torch.nn.UninitializedParameter,
         lambda: torch.ones(2, dtype=torch.bfloat16),
         lambda: {"a": 1}.items(),
         pd.DataFrame,

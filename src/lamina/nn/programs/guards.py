@@ -98,6 +98,8 @@ def _is_read_only(array: Any) -> bool:
 
 
 def _as_array(value: Any) -> np.ndarray:
+    if hasattr(type(value), "materialize"):  # a lazy PyTorch parameter, which has no values yet
+        return np.empty(0)
     if hasattr(type(value), "detach"):  # PyTorch's, of which NumPy lacks some types and layouts
         value = value.detach().to_dense()
         value = () if value.is_meta else (value.float() if value.itemsize < 4 else value).cpu()
