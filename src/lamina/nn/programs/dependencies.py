@@ -148,7 +148,7 @@ class Dependencies:
         if isinstance(value, (np.ndarray, *_INERT)):
             return
         is_searched = is_layer(value) or self._is_users(value)
-        with contextlib.suppress(TypeError):  # it has no length, so that branch is not taken
+        with contextlib.suppress(Exception):  # it has no length, so that branch is not taken
             if isinstance(value, _CONTAINERS) or not is_searched:
                 self.guards["length", id(value)] = guards.on_length(value)
                 return
