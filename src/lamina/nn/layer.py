@@ -24,6 +24,7 @@ from lamina.ir.parameter import Parameter
 from lamina.ir.primitives.leaves import as_tensor
 from lamina.ir.tensor import Spec, Tensor
 from lamina.nn import batches, state, tracing
+from lamina.nn.inputs import is_number_list
 from lamina.nn.parameters import Initializer, Regularizer, Reuse, check_regularizer, initial_value
 from lamina.nn.programs import bytecode
 from lamina.nn.programs.cache import Programs
@@ -316,7 +317,7 @@ def _attributes_of(kind: type) -> frozenset[str] | None:
 
 
 def _is_traced(x: Activity) -> bool:
-    return any(isinstance(leaf, Tensor) for leaf in tables.flatten(x, tracing.is_number_list)[0])
+    return any(isinstance(leaf, Tensor) for leaf in tables.flatten(x, is_number_list)[0])
 
 
 class _Chain(Layer):

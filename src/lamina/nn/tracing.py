@@ -23,7 +23,6 @@ from lamina.ir.primitives.effects import Assign
 from lamina.ir.primitives.leaves import Input, as_tensor
 from lamina.ir.tensor import Spec, Tensor
 from lamina.nn import inputs, locking, state
-from lamina.nn.inputs import is_number_list as is_number_list
 from lamina.nn.names import Pairing
 from lamina.nn.parameters import Regularizer, Reuse
 from lamina.nn.record import BaseLayer, Record, check_layer, held_parameters, record_of, walk
@@ -215,7 +214,7 @@ def _name_users_line(error: LaminaError) -> None:
 def tensors_of(activity: Activity) -> Activity:
     if type(activity) is Tensor:
         return activity
-    leaves, structure = tables.flatten(activity, is_number_list)
+    leaves, structure = tables.flatten(activity, inputs.is_number_list)
     return structure.fill(map(as_tensor, leaves))
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from lamina import tables
 from lamina.errors import ArgumentError, DTypeError, ShapeError, located
 from lamina.ir import dtypes
-from lamina.nn.tracing import is_number_list
+from lamina.nn.inputs import is_number_list
 from lamina.tables import Activity
 
 

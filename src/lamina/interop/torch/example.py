@@ -13,7 +13,7 @@ from lamina.errors import ArgumentError
 from lamina.interop.torch.values import array_of, plain_tables
 from lamina.ir import dtypes
 from lamina.ir.tensor import Shape
-from lamina.nn.tracing import is_number_list
+from lamina.nn.inputs import is_number_list
 
 Axis = tuple[str, int]
 """The name of an input, and one of its axes."""
