@@ -33,9 +33,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.write and arguments.workloads:
         parser.error("--write replaces all figures, so it needs all workloads")
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
-        os.environ.pop(name, None)
+    race.set_environment()
 
     peak_flops, rows = race.elsewhere(peak.peak_flops), []
     machine = (

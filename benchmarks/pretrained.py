@@ -3,12 +3,8 @@
 It downloads them, and needs transformers, scikit-learn and pillow.
 """
 
-import os
-import subprocess
-import sys
 import tempfile
 import warnings
-import zipfile
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -19,6 +15,7 @@ import numpy as np
 import lamina as lm
 from benchmarks import race, runtimes
 from benchmarks.options import choosing
+from benchmarks.wheels import packaged_file
 from benchmarks.workloads import MiniLM
 from lamina import tables
 
@@ -69,10 +66,7 @@ def vowels(samples: int) -> np.ndarray:
 
 
 def silero(folder: Path) -> Iterator[Case]:
-    download = ["pip", "download", "--quiet", "--no-deps", "--only-binary=:all:", "silero-vad"]
-    subprocess.run([sys.executable, "-m", *download, "--dest", folder], check=True)
-    with zipfile.ZipFile(next(folder.glob("silero_vad*.whl"))) as wheel:
-        path = wheel.extract("silero_vad/data/silero_vad_16k_sequence.onnx", folder)
+    path = packaged_file("silero-vad", "silero_vad/data/silero_vad_16k_sequence.onnx")
     state = np.zeros((1, 1, 128), np.float32)
     for count in (1, 32, 512):  # each frame is 512 samples, after the 64 before them
         frames = np.lib.stride_tricks.sliding_window_view(vowels(count * 512 + 64), 576)[::512]
@@ -139,7 +133,7 @@ def main() -> None:
     models = {model.__name__: model for model in (minilm, silero, resnet)}
     parser = choosing("benchmarks.pretrained", __doc__, "model", models)
     arguments = parser.parse_args()
-    os.environ |= {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    race.set_environment()
     print("| Model | Largest difference per output | Lamina, ms | ONNX Runtime, ms | Speed-up |")
     print("|---|---|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as folder:

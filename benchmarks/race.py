@@ -1,6 +1,7 @@
 """Timing contestants against each other: a process each, in interleaved rounds."""
 
 import multiprocessing
+import os
 import statistics
 import time
 import timeit
@@ -29,6 +30,13 @@ class Result(NamedTuple):
     """The seconds from an empty process, imports done, to the first result."""
     megabytes: float
     """The process's peak resident memory."""
+
+
+def set_environment() -> None:
+    """For the processes to come: no telemetry, no progress bars, and no override of a BLAS."""
+    os.environ |= {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
+        os.environ.pop(name, None)
 
 
 def _process() -> ProcessPoolExecutor:
@@ -67,11 +75,16 @@ def _round() -> float:
     return median_seconds(_calls[0])
 
 
-def _peak_megabytes() -> float:
+def peak_megabytes() -> float:
     """Linux only. `getrusage` would report the parent's peak, which a child inherits."""
     status = Path("/proc/self/status")
     lines = status.read_text().splitlines() if status.exists() else []
     return next((int(line.split()[1]) / 1024 for line in lines if "VmHWM" in line), np.nan)
+
+
+def median_and_spread(times: list[float]) -> tuple[float, float]:
+    low, middle, high = np.percentile(times, [25, 50, 75])
+    return middle, (high - low) / middle
 
 
 def require_agreement(title: str, outputs: dict[str, np.ndarray]) -> None:
@@ -103,7 +116,6 @@ def race(
                 times[name].append(hosts[name].submit(_round).result())
         results = {}
         for name in entrants:
-            low, middle, high = np.percentile(times[name], [25, 50, 75])
-            memory = hosts[name].submit(_peak_megabytes).result()
-            results[name] = Result(middle, (high - low) / middle, begun[name][1], memory)
+            memory = hosts[name].submit(peak_megabytes).result()
+            results[name] = Result(*median_and_spread(times[name]), begun[name][1], memory)
     return results

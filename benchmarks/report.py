@@ -25,8 +25,13 @@ def milliseconds(seconds: float) -> str:
     return f"{seconds * 1e3:.0f}" if seconds >= 0.1 else f"{seconds * 1e3:.3g}"
 
 
-def _shown(result: Result) -> str:
+def shown(result: Result) -> str:
     return f"{milliseconds(result.seconds)} ±{result.spread / 2:.0%}"
+
+
+def ranking(peers: dict[str, Result]) -> str:
+    ranked = sorted(peers.items(), key=lambda entry: entry[1])
+    return "; ".join(f"{name} {shown(result)}" for name, result in ranked)
 
 
 class Row(NamedTuple):
@@ -42,15 +47,14 @@ class Row(NamedTuple):
         return min(peer.seconds for peer in self.peers.values()) / self.ours.seconds
 
     def timing(self) -> str:
-        ranked = sorted(self.peers.items(), key=lambda entry: entry[1])
         return line(
             self.workload.title,
-            _shown(self.ours),
+            shown(self.ours),
             f"**{self.ratio:.2f}×**",
             f"{self.workload.target}×",
             f"{self.share_of_peak:.0%}",
             f"{self.scaling:.1f}×",
-            "; ".join(f"{name} {_shown(result)}" for name, result in ranked),
+            ranking(self.peers),
         )
 
     def costs(self) -> str:

@@ -1,28 +1,46 @@
 """The peers that run an ONNX file. Their processes import neither Lamina nor PyTorch."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
 
-def onnxruntime(path: str, inputs: list[np.ndarray], threads: int) -> Callable:
+def _session(path: str, threads: int):
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(path, options)
-    feeds = {each.name: x for each, x in zip(session.get_inputs(), inputs, strict=True)}
-    return lambda: session.run(None, feeds)[0]
+    return onnxruntime.InferenceSession(path, options)
 
 
-def openvino(path: str, inputs: list[np.ndarray], threads: int) -> Callable:
+def onnxruntime_model(path: str, threads: int) -> Callable:
+    """A function from the file's inputs to its first output."""
+    session = _session(path, threads)
+    names = [each.name for each in session.get_inputs()]
+    return lambda *inputs: session.run(None, dict(zip(names, inputs, strict=True)))[0]
+
+
+def openvino_model(path: str, threads: int, shapes: Sequence[tuple[int, ...]] = ()) -> Callable:
+    """The same. With `shapes`, it is compiled for those alone."""
     sys.modules["openvino_telemetry"] = None  # it would report the import
     import openvino
 
     core = openvino.Core()
     model = core.read_model(path)
-    model.reshape({index: list(x.shape) for index, x in enumerate(inputs)})
+    if shapes:
+        model.reshape(dict(enumerate(map(list, shapes))))
     options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
     request = core.compile_model(model, "CPU", options).create_infer_request()
-    return lambda: request.infer(inputs, share_inputs=True)[0]
+    return lambda *inputs: request.infer(inputs, share_inputs=True)[0]
+
+
+def onnxruntime(path: str, inputs: list[np.ndarray], threads: int) -> Callable:
+    session = _session(path, threads)
+    feeds = {each.name: x for each, x in zip(session.get_inputs(), inputs, strict=True)}
+    return lambda: session.run(None, feeds)[0]
+
+
+def openvino(path: str, inputs: list[np.ndarray], threads: int) -> Callable:
+    return partial(openvino_model(path, threads, [x.shape for x in inputs]), *inputs)

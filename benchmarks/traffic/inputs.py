@@ -1,0 +1,132 @@
+"""Seeded, endless streams of requests. A request is the arrays of one call."""
+
+import re
+import textwrap
+import wave
+from collections.abc import Iterator
+from pydoc_data.topics import topics
+
+import numpy as np
+
+from benchmarks.wheels import packaged_file
+
+Request = tuple[np.ndarray, ...]
+Random = np.random.Generator
+
+SAMPLE_RATE = 16000
+TOPICS = sorted(topics)
+
+
+def paragraphs() -> dict[str, int]:
+    """The prose of Python's language reference, with the topic that each paragraph is under."""
+    return {
+        " ".join(block.split()): label
+        for label, topic in enumerate(TOPICS)
+        for block in topics[topic].split("\n\n")
+        if re.fullmatch(r"\s*[A-Z][^|>]*\.\s*", block)  # neither code, a table nor a heading
+    }
+
+
+def sentences() -> dict[str, int]:
+    return {
+        sentence: label
+        for paragraph, label in paragraphs().items()
+        for sentence in re.split(r"(?<=\.) (?=[A-Z])", paragraph)
+    }
+
+
+def _drawn(random: Random, texts: list[str], count: int) -> list[str]:
+    return [texts[index] for index in random.choice(len(texts), count, replace=False)]
+
+
+def _tokenizer(name: str):
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(name)
+
+    def tokenize(*texts: list[str]) -> Request:
+        batch = tokenizer(*texts, padding=True, truncation=True, return_tensors="np")
+        return batch["input_ids"], batch["attention_mask"], batch.get("token_type_ids")
+
+    return tokenize
+
+
+def sentence_batches(random: Random, name: str, fewest: int, most: int) -> Iterator[Request]:
+    """Token ids, mask and token types, padded to the batch's longest sentence."""
+    tokenize, texts = _tokenizer(name), list(sentences())
+    while True:
+        yield tokenize(_drawn(random, texts, random.integers(fewest, most + 1)))
+
+
+def queries_with_passages(random: Random, name: str) -> Iterator[Request]:
+    """The first words of a sentence, paired with each of 4 to 12 paragraphs."""
+    tokenize, queries, passages = _tokenizer(name), list(sentences()), list(paragraphs())
+    while True:
+        query, count = " ".join(_drawn(random, queries, 1)[0].split()[:8]), random.integers(4, 13)
+        yield tokenize([query] * count, _drawn(random, passages, count))
+
+
+def sparse_batches(random: Random, name: str, labelled: bool = False) -> Iterator[Request]:
+    """Ids and mask of those random batches of 8 sentences that are 35% to 45% filled."""
+    tokenize, labels = _tokenizer(name), sentences()
+    while True:
+        texts = _drawn(random, list(labels), 8)
+        ids, mask, _ = tokenize(texts)
+        if 0.35 <= mask.mean() <= 0.45:
+            yield (ids, mask, np.array([labels[t] for t in texts])) if labelled else (ids, mask)
+
+
+def _planes(image, mean=0.5, deviation=0.5) -> Request:
+    """A Pillow image as a normalised batch of one, [1, 3, height, width]."""
+    pixels = (np.asarray(image.convert("RGB")) / 255 - mean) / deviation
+    return (np.ascontiguousarray(pixels.transpose(2, 0, 1)[None], np.float32),)
+
+
+def photographs(random: Random) -> Iterator[Request]:
+    """Crops of scikit-learn's two photographs, with sides of 160 to 400 pixels."""
+    from PIL import Image
+    from sklearn.datasets import load_sample_images
+
+    originals = load_sample_images().images
+    while True:
+        original, size = originals[random.integers(len(originals))], random.integers(160, 401, 2)
+        top, left = random.integers(0, original.shape[:2] - size)
+        crop = Image.fromarray(original[top : top + size[0], left : left + size[1]])
+        yield _planes(crop, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))  # ImageNet's
+
+
+def _printed(text: str, size: int, page: tuple[int, int] | None = None):
+    """Black on white, in Pillow's own font. Without a `page`, it is one line, 48 pixels high."""
+    from PIL import Image, ImageDraw, ImageFont
+
+    font = ImageFont.load_default(size)
+    image = Image.new("L", page or (round(font.getlength(text)) + 8, 48), "white")
+    ImageDraw.Draw(image).text((4, 2), text, "black", font, spacing=size // 2)
+    return image
+
+
+def printed_lines(random: Random) -> Iterator[Request]:
+    texts = list(sentences())
+    while True:
+        words = _drawn(random, texts, 1)[0].split()[: random.integers(2, 13)]
+        yield _planes(_printed(" ".join(words), 34))
+
+
+def printed_pages(random: Random) -> Iterator[Request]:
+    """Sides of 320 to 960 pixels, in the multiples of 32 that the detector takes."""
+    texts = list(paragraphs())
+    while True:
+        (width, height), size = random.integers(10, 31, 2) * 32, int(random.integers(14, 28))
+        blocks = [textwrap.fill(text, 2 * width // size) for text in _drawn(random, texts, 12)]
+        yield _planes(_printed("\n\n".join(blocks), size, (width, height)))
+
+
+def utterances(random: Random) -> Iterator[Request]:
+    """Cuts of 1 to 4 seconds from the conversation that pyannote.audio has as its sample."""
+    with wave.open(packaged_file("pyannote-audio==4.0.7", "pyannote/audio/sample/sample.wav")) as f:
+        recording = np.frombuffer(f.readframes(f.getnframes()), "<i2").astype(np.float32)
+    speech = recording[7 * SAMPLE_RATE :]  # nobody speaks before that
+    while True:
+        length = random.integers(SAMPLE_RATE, 4 * SAMPLE_RATE)
+        cut = speech[random.integers(len(speech) - length) :][:length]
+        yield ((cut[None] - cut.mean()) / cut.std(),)
