@@ -13,7 +13,7 @@ from lamina.ir.context import Mode, Origin, Phase
 from lamina.ir.graph import Graph
 from lamina.ir.parameter import Parameter
 from lamina.ir.primitives.elementwise import cast
-from lamina.ir.primitives.leaves import as_tensor, constant
+from lamina.ir.primitives.leaves import Read, as_tensor, constant
 from lamina.ir.tensor import Tensor
 from lamina.nn import state, tracing
 from lamina.nn.layer import Layer, require_layer
@@ -44,6 +44,20 @@ class Differentiated(NamedTuple):
 
 Objective = Callable[[Activity, Activity], tuple[Activity, Activity, Activity]]
 """From the model's output and the target: a result, what to differentiate, and its cotangent."""
+
+
+def _marking_frozen(graph: Graph, learning: Container[Parameter]) -> Graph:
+    """`graph`, telling the back end which weights get no gradient and so are worth preparing."""
+    frozen = {
+        node: Read(read.parameter, frozen=True)
+        for node in graph.nodes
+        if isinstance(read := node.operator, Read)
+        and read.parameter.trainable
+        and read.parameter not in learning
+    }
+    if not frozen:
+        return graph
+    return graph.rewrite(lambda node, _: frozen[node]() if node in frozen else None)
 
 
 def differentiate(
@@ -79,6 +93,7 @@ def differentiate(
                 with located(f"the regulariser of {key!r}"):
                     penalty = penalty + as_tensor(held.parameter.regularizer(values[key])).sum()
         graph = backends.prepare(Graph(inputs, (result, ends, seeds, values, penalty), mode=mode))
+        graph = _marking_frozen(graph, {held.parameter for held in learning.values()})
 
         result, ends, seeds, values, penalty = graph.result
         given = graph.input_structure.fill(graph.inputs)[0]

@@ -50,7 +50,7 @@ def _hoist(graph: Graph, unit: Compilation) -> Graph:
 PASSES = (
     Pass(
         "layout",
-        lambda graph, _: choose_layouts(graph),
+        lambda graph, _: choose_layouts(graph, fixed=fixed_tensors(graph)),
         minimal=lambda graph, _: choose_layouts(graph, optimize=False),
     ),
     Pass("slice", lambda graph, unit: slice_chains(graph, unit.target), minimal=skip),

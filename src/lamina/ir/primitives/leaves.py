@@ -56,6 +56,8 @@ class Read(Primitive):
     """The value that a parameter has when the call starts."""
 
     parameter: Parameter
+    frozen: bool = field(default=False, compare=False)
+    """A hint that the gradients of this graph will not be used to change it."""
 
     def infer(self) -> Spec:
         return Spec(self.parameter.shape, self.parameter.dtype)

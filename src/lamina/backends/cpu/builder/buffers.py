@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lamina.ir.dtypes import DType
-from lamina.ir.primitives.movement import Region, permuted
+from lamina.ir.graph import Operator
+from lamina.ir.primitives.movement import Broadcast, Region, Reshape, Slice, Transpose, permuted
 from lamina.ir.tensor import Shape
 
 ABSOLUTE, ARENA, FIRST_ARRAY = 0, 1, 2
@@ -153,6 +154,18 @@ class Strided(NamedTuple):
                 strides[axis] = stride
                 stride *= shape[axis]
         return self._viewed(shape, tuple(strides))
+
+    def through(self, view: Operator) -> Strided | None:
+        """The result of a view operator, or None if it is a reshape that must copy."""
+        match view:
+            case Transpose(order):
+                return self.transposed(order)
+            case Broadcast(shape):
+                return self.broadcast(shape)
+            case Slice(region):
+                return self.sliced(region)
+        assert isinstance(view, Reshape)
+        return self.reshaped(view.shape)
 
     def regrouped(self, shape: Shape) -> Strided:
         """`reshaped`, where that cannot fail: the array is contiguous, or axes are only split."""

@@ -46,15 +46,7 @@ from lamina.ir.primitives.elementwise import Cast, Elementwise
 from lamina.ir.primitives.host import HostCall
 from lamina.ir.primitives.indexing import FirstEqual, Gather, ReplaceRows, ScatterAdd
 from lamina.ir.primitives.leaves import Constant, Input, Iota
-from lamina.ir.primitives.movement import (
-    Broadcast,
-    Concatenate,
-    Pad,
-    Reshape,
-    Slice,
-    Transpose,
-    View,
-)
+from lamina.ir.primitives.movement import Concatenate, Pad, View
 from lamina.ir.primitives.reduction import Reduce
 from lamina.ir.recurrence.bodies import Body
 from lamina.ir.recurrence.loops import Loop, Schedule
@@ -256,17 +248,9 @@ class Lowering(ConvertBase[Strided]):
                 return [Strided.over(None, shape, INT)]
             case Defer():
                 return inputs
-            case Transpose(order):
-                return [inputs[0].transposed(order)]
-            case Broadcast(shape):
-                return [inputs[0].broadcast(shape)]
-            case Slice(region):
-                return [inputs[0].sliced(region)]
-            case Reshape(shape):
-                return [
-                    inputs[0].reshaped(shape)
-                    or loops.copied(self.builder, inputs[0]).regrouped(shape)
-                ]
+            case View() as view:
+                array, shape = inputs[0], node.outputs[0].shape
+                return [array.through(view) or loops.copied(self.builder, array).regrouped(shape)]
         outputs = [self._destination(tensor) for tensor in node.outputs]
         self._compute(node, inputs, outputs)
         return outputs

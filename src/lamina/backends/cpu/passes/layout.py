@@ -3,12 +3,14 @@
 `choose_layouts` moves transpositions towards the outputs, where most cancel. Convolution wants its
 channels last. Once an operator's result is known as a transposed tensor, whatever follows works on
 the untransposed one, so a whole network stays channels-last. Parameters are stored in the order
-that their first reader asks for.
+that their first reader asks for. A table that is looked up comes first: a product packs its weights
+from any order, but a lookup would need a copy of the whole table.
 
 `materialize_parts` has each part of a concatenation computed in place, so that nothing is copied.
 """
 
-from dataclasses import dataclass
+from collections.abc import Container
+from dataclasses import dataclass, field
 
 from lamina.backends.cpu.builder.buffers import matched_axes
 from lamina.ir import context, passes
@@ -16,6 +18,7 @@ from lamina.ir.graph import Graph, Node, Operator
 from lamina.ir.parameter import Parameter
 from lamina.ir.primitives.effects import Assign
 from lamina.ir.primitives.elementwise import Cast, Elementwise
+from lamina.ir.primitives.indexing import Gather
 from lamina.ir.primitives.leaves import Iota, Read
 from lamina.ir.primitives.movement import (
     Broadcast,
@@ -41,6 +44,7 @@ class Stored(Operator):
     """A parameter's memory, with its axes in their stored order."""
 
     parameter: Parameter
+    frozen: bool = field(default=False, compare=False)
 
     def infer(self) -> Spec:
         return Spec(self.parameter.storage.shape, self.parameter.dtype)
@@ -56,8 +60,14 @@ class Store(Operator):
         return value.spec
 
 
-def choose_layouts(graph: Graph, optimize: bool = True) -> Graph:
-    """Without `optimize`, transpositions stay where they are and parameters keep their order."""
+def choose_layouts(graph: Graph, optimize: bool = True, fixed: Container[Tensor] = ()) -> Graph:
+    """Without `optimize`, transpositions stay where they are and parameters keep their order.
+
+    A `fixed` tensor can be transposed ahead of the call, so its order never decides another's.
+    """
+    for node in graph.nodes:
+        if optimize and isinstance(node.operator, Gather):
+            _prefer_order(node.inputs[0], tuple(range(node.inputs[0].ndim)))
     for node in graph.nodes:
         if optimize and isinstance(node.operator, Transpose):
             _prefer_order(node.inputs[0], node.operator.order)
@@ -69,16 +79,17 @@ def choose_layouts(graph: Graph, optimize: bool = True) -> Graph:
             held = operator.parameter.settle(tuple(range(len(operator.parameter.shape))))
             if isinstance(operator, Assign):
                 return Store(operator.parameter)(transpose(inputs[0], held))  # type: ignore[no-any-return]
-            return transpose(Stored(operator.parameter)(), inverse(held))
+            return transpose(Stored(operator.parameter, operator.frozen)(), inverse(held))
         if isinstance(operator, Transpose):
             return transpose(inputs[0], operator.order)
         if isinstance(operator, Reshape):
             return _reshaped(inputs[0], operator.shape)
         shape = node.outputs[0].shape if node.outputs else ()
         pointwise = isinstance(operator, Elementwise | Cast)
+        varying = [x for x, old in zip(inputs, node.inputs, strict=True) if old not in fixed]
         transposed = [
             x
-            for x in inputs
+            for x in varying or inputs
             if stored_order(x) and x.ndim == len(shape) and (x.shape == shape or not pointwise)
         ]
         if (
