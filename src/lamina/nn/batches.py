@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 import numpy as np
@@ -47,6 +48,14 @@ class Samples:
         return self.structure.fill([array[rows] for array in self.arrays])
 
 
+class Batched(ABC):
+    """Data that cuts itself into batches."""
+
+    @abstractmethod
+    def predicted(self, model: Callable[[Activity], Activity]) -> Activity:
+        """The results of `model` on all batches, joined in the order of the samples."""
+
+
 def batch_bounds(count: int, batch_size: int, *, lone_last: bool = True) -> list[int]:
     """Where each batch starts, and where the last one ends. No samples make one empty batch.
 
@@ -58,6 +67,8 @@ def batch_bounds(count: int, batch_size: int, *, lone_last: bool = True) -> list
 
 def predict(layer: BaseLayer, programs: Programs, x: Activity, batch_size: int) -> Activity:
     """`layer(x)`, in batches if that gives the same."""
+    if isinstance(x, Batched):
+        return x.predicted(lambda batch: layer(batch, mode=Mode.INFERENCE))
     samples = Samples(x, "x")
     bounds = batch_bounds(len(samples), batch_size)
     if len(bounds) == 2 or reads_first_axis_as_time(layer, lambda: samples[: bounds[1]]):

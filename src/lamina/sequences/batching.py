@@ -3,21 +3,21 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-from lamina import frames, randomness
+from lamina import frames, randomness, tables
 from lamina.errors import ArgumentError, ShapeError, located
 from lamina.ir import dtypes
 from lamina.ir.options import whole
-from lamina.nn.batches import Samples, batch_bounds
-from lamina.nn.names import are_positions
+from lamina.nn.batches import Batched, Samples, batch_bounds
 from lamina.rounding import round_up
-from lamina.sequences.operators import filler
+from lamina.sequences.encodings import Encoding
+from lamina.sequences.ragged import Ragged
 from lamina.tables import Activity
 
-Batch = tuple[tuple[np.ndarray, np.ndarray], Activity]
+Batch = tuple[Activity, Activity]
 
 JITTER = 0.1
 """Lengths within this fraction of each other may trade places, so batches differ by epoch."""
@@ -34,7 +34,7 @@ def pad_sequences(
 
     `steps` defaults to the greatest length. Nothing is ever cut off.
     """
-    ragged = _Ragged(sequences, "sequence", value)
+    ragged = Ragged(sequences, "sequence", value)
     steps = ragged.longest if steps is None else whole(steps, "steps", 0)
     if steps < ragged.longest:
         row = ragged.lengths.argmax()
@@ -42,27 +42,47 @@ def pad_sequences(
     return ragged.padded(np.arange(len(ragged)), steps, time_major), ragged.lengths
 
 
-class LengthBatches:
-    """Batches `((x, lengths), y)` of sequences of similar length, for `Trainer.fit` and `evaluate`.
+class LengthBatches(Batched):
+    """Batches of sequences of similar length, for `Trainer.fit`, `evaluate` and `Layer.predict`.
 
-    `targets` has an entry for each sequence. With `target_padding`, each entry is a sequence as
-    long as its input, and is padded with that value. Call this with an epoch, or iterate over it
-    for one epoch after another: the order depends only on the epoch and on `lm.seed`.
+    A list of sequences gives `((x, lengths), y)`. A tokenizer's dict gives `(x, y)`, where `x` has
+    the same keys, padded to the batch's longest row on `padding_side`, by default the dict's own.
+
+    `targets`, or else the dict's "labels", has an entry for each sequence. With `target_padding`,
+    each entry is a sequence as long as its input, and is padded with that value. Call this with an
+    epoch, or iterate over it for one epoch after another: the order depends only on the epoch and
+    on `lm.seed`.
     """
 
     def __init__(
         self,
-        sequences: Iterable[Any],
-        targets: Activity,
+        sequences: Iterable[Any] | Mapping[str, Any],
+        targets: Activity = None,
         *,
         batch_size: int = 32,
         shuffle: bool = True,
         value: float = 0,
         target_padding: float | None = None,
         time_major: bool = False,
+        padding_side: Literal["left", "right"] | None = None,
     ) -> None:
-        frames.require_same_order([sequences, targets], "index")
-        self._inputs, self._time_major = _Ragged(sequences, "sequence", value), time_major
+        self._inputs: Ragged | Encoding
+        if isinstance(sequences, Mapping):
+            if time_major:
+                raise ArgumentError("a tokenizer's dict gives batches with the samples first")
+            frames.require_same_order([*sequences.values(), targets], "index")
+            fields = dict(sequences)
+            if "labels" in fields and targets is not None:
+                raise ArgumentError("there are both targets and a key 'labels'; leave one out")
+            targets = fields.pop("labels", targets)
+            self._inputs = Encoding(fields, value, padding_side)
+        else:
+            if padding_side not in (None, "right"):
+                raise ArgumentError("sequences with lengths are padded on the right")
+            frames.require_same_order([sequences, targets], "index")
+            self._inputs = Ragged(sequences, "sequence", value)
+        self._time_major = time_major
+        self._left = isinstance(self._inputs, Encoding) and self._inputs.left
         self._targets = _matching(self._inputs, targets, target_padding)
         self._bounds = batch_bounds(len(self._inputs), batch_size, lone_last=False)
         self._seed = int(randomness.fresh_key()) if shuffle else None
@@ -76,21 +96,62 @@ class LengthBatches:
         return iter(self(self._epoch - 1))
 
     def __call__(self, epoch: int) -> Iterable[Batch]:
-        epoch, lengths = whole(epoch, "epoch", 0), self._inputs.lengths.astype(float)
+        epoch = whole(epoch, "epoch", 0)
+        seed = None if self._seed is None else [self._seed, epoch]
+        return _Epoch(self._batch, self._groups(seed))
+
+    def _groups(self, seed: list[int] | None) -> list[np.ndarray]:
+        """The rows of each batch. Without a seed, they go from the shortest to the longest."""
+        lengths = self._inputs.lengths.astype(float)
         spans = np.array([*itertools.pairwise(self._bounds)])
-        if self._seed is not None:
-            generator = np.random.default_rng([self._seed, epoch])
+        if seed is not None:
+            generator = np.random.default_rng(seed)
             lengths = (lengths + 1) * generator.uniform(1, 1 + JITTER, len(lengths))
             generator.shuffle(spans)
         order = np.argsort(lengths, kind="stable")
-        return _Epoch(self._batch, [order[start:stop] for start, stop in spans])
+        return [order[start:stop] for start, stop in spans]
+
+    def _steps(self, rows: np.ndarray) -> int:
+        longest = int(self._inputs.lengths[rows].max())
+        if isinstance(self._inputs, Encoding):
+            return max(longest, 1)  # a transformer takes no empty rows
+        return min(rounded_up(longest), self._inputs.longest)
 
     def _batch(self, rows: np.ndarray) -> Batch:
-        inputs, targets = self._inputs, self._targets
-        lengths = inputs.lengths[rows]
-        layout = rows, min(rounded_up(int(lengths.max())), inputs.longest), self._time_major
-        y = targets.padded(*layout) if isinstance(targets, _Ragged) else targets[rows]
-        return (inputs.padded(*layout), lengths), y
+        inputs, targets, steps = self._inputs, self._targets, self._steps(rows)
+        x: Activity
+        if isinstance(inputs, Encoding):
+            x = inputs.padded(rows, steps)
+        else:
+            x = inputs.padded(rows, steps, self._time_major), inputs.lengths[rows]
+        if isinstance(targets, Ragged):
+            return x, targets.padded(rows, steps, self._time_major, self._left)
+        return x, None if targets is None else targets[rows]
+
+    def predicted(self, model: Callable[[Activity], Activity]) -> Activity:
+        if self._time_major:
+            raise ShapeError("predict joins batches along the first axis, so it cannot be time")
+        results: list[np.ndarray] = []
+        for rows in reversed(self._groups(None)):  # the longest first: it sets the results' shapes
+            outputs, structure = tables.flatten(model(self._batch(rows)[0]))
+            if not results:
+                results = [np.zeros((len(self._inputs), *y.shape[1:]), y.dtype) for y in outputs]
+                longest = self._steps(rows)
+            for result, output in zip(results, outputs, strict=True):
+                shape, steps = result.shape[1:], self._steps(rows)
+                result[rows, *self._place(output, (len(rows), *shape), steps, longest)] = output
+        return structure.fill(results)
+
+    def _place(self, y: np.ndarray, shape: tuple[int, ...], steps: int, most: int) -> list[slice]:
+        """Where a result of `steps` steps lies in `shape`, which has room for `most`."""
+        if y.shape == shape:
+            return []
+        if shape[1:2] != (most,) or y.shape != (shape[0], steps, *shape[2:]):
+            raise ShapeError(
+                f"predict joins results for each sequence or for each step, but {shape[0]} "
+                f"sequences of {steps} steps gave shape {y.shape}; call the model on each batch"
+            )
+        return [slice(most - steps, None) if self._left else slice(steps)]
 
 
 @dataclass(frozen=True)
@@ -113,70 +174,15 @@ def rounded_up(steps: int) -> int:
     return round_up(steps, unit)
 
 
-class _Ragged:
-    """Arrays that differ only in their first extent, and the value that pads them."""
-
-    def __init__(self, sequences: Iterable[Any], noun: str, value: float) -> None:
-        if not isinstance(sequences, Iterable) or isinstance(sequences, Mapping | str):
-            raise ArgumentError(f"expected a list of {noun}s, not {type(sequences).__name__}")
-        self._arrays = []
-        self._columns: tuple[str, ...] | None = None
-        for row, sequence in enumerate(sequences):
-            with located(f"{noun} {row}"):
-                self._arrays.append(array := self._arranged(sequence))
-                if not array.ndim:
-                    raise ShapeError("expected an axis of steps, but got one number")
-        if not self._arrays:
-            raise ShapeError(f"there are no {noun}s")
-        self.lengths = np.array([len(array) for array in self._arrays], dtypes.INT)
-        self.longest = int(self.lengths.max())
-        # An empty list says nothing of features, and NumPy would have it turn indices into floats.
-        telling = [array for array in self._arrays if len(array)] or self._arrays
-        self._features = telling[0].shape[1:]
-        for row, array in enumerate(self._arrays):
-            if len(array) and array.shape[1:] != self._features:
-                raise ShapeError(
-                    f"the steps of {noun} {row} have shape {array.shape[1:]}, but those before "
-                    f"have shape {self._features}; time must be the first axis"
-                )
-        self._value = filler(value, np.result_type(*{array.dtype for array in telling}))
-
-    def _arranged(self, sequence: Any) -> np.ndarray:
-        """Its values, with any named columns in the order of the first frame's."""
-        array, given = dtypes.numeric_array(sequence), frames.columns(sequence)
-        if not given or are_positions(given):
-            return array
-        self._columns = known = self._columns or given
-        if given == known:
-            return array
-        if sorted(given) != sorted(set(known)) or len(given) != len(known):
-            raise ArgumentError(
-                f"it has the columns {list(given)}, but those before have {list(known)}; rename "
-                "them, or pass arrays, which count by position"
-            )
-        return array.take([given.index(name) for name in known], axis=-1)
-
-    def __len__(self) -> int:
-        return len(self._arrays)
-
-    def padded(self, rows: np.ndarray, steps: int, time_major: bool) -> np.ndarray:
-        outer = (steps, len(rows)) if time_major else (len(rows), steps)
-        result = np.full(outer + self._features, self._value)
-        for place, row in zip(result.swapaxes(0, 1) if time_major else result, rows, strict=True):
-            if length := self.lengths[row]:
-                place[:length] = self._arrays[row]
-        if self._columns is None:
-            return result
-        stacked = result.view(frames.Stacked)
-        stacked.columns = self._columns
-        return stacked
-
-
-def _matching(inputs: _Ragged, given: Activity, padding: float | None) -> Samples | _Ragged:
+def _matching(
+    inputs: Ragged | Encoding, given: Activity, padding: float | None
+) -> Samples | Ragged | None:
     """The targets of `inputs`, one for each sequence or, with `padding`, for each step."""
-    targets: Samples | _Ragged
+    if given is None and padding is None:
+        return None
+    targets: Samples | Ragged
     if padding is not None:
-        targets = _Ragged(given, "target", padding)
+        targets = Ragged(given, "target", padding)
     else:
         # A list holds samples here, as it does for the inputs. Tuples and dicts are tables.
         with located("targets (those for each step need target_padding)"):
@@ -184,7 +190,9 @@ def _matching(inputs: _Ragged, given: Activity, padding: float | None) -> Sample
         targets = Samples(given, "targets")
     if len(targets) != len(inputs):
         raise ShapeError(f"there are {len(inputs)} sequences, but {len(targets)} targets")
-    if isinstance(targets, _Ragged) and (unequal := targets.lengths != inputs.lengths).any():
+    if isinstance(targets, Ragged) and isinstance(inputs, Encoding) and padding is not None:
+        targets = Ragged(inputs.unpadded(targets), "target", padding)
+    if isinstance(targets, Ragged) and (unequal := targets.lengths != inputs.lengths).any():
         row = unequal.argmax()
         raise ShapeError(
             f"sequence {row} has {inputs.lengths[row]} steps, but its target has "
