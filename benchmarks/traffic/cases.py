@@ -68,10 +68,10 @@ _batched = partial(inputs.sentence_batches, name=MINILM, fewest=2, most=16)
 _encoder, _embedder = Published(MiniLM.path), Pretrained("embedding", MINILM)
 
 CASES = {
-    "sentences": Case("MiniLM from ONNX, single sentences", _encoder, _single, 400),
-    "sentences-pooled": Case("MiniLM with pooling, single sentences", _embedder, _single, 400),
-    "batches": Case("MiniLM from ONNX, batches of 2 to 16", _encoder, _batched, 30),
-    "batches-pooled": Case("MiniLM with pooling, batches of 2 to 16", _embedder, _batched, 30),
+    "sentences": Case("MiniLM from ONNX, single sentences", _encoder, _single, 500),
+    "sentences-pooled": Case("MiniLM with pooling, single sentences", _embedder, _single, 500),
+    "batches": Case("MiniLM from ONNX, batches of 2 to 16", _encoder, _batched, 40),
+    "batches-pooled": Case("MiniLM with pooling, batches of 2 to 16", _embedder, _batched, 40),
     "rerank": Case(
         "MiniLM reranker, 4 to 12 passages",
         Pretrained("text", RERANKER),
@@ -82,24 +82,24 @@ CASES = {
         "DistilBERT, batches 40% filled",
         Pretrained("text", SENTIMENT),
         partial(inputs.sparse_batches, name=SENTIMENT),
-        10,
+        12,
     ),
     "fine-tune": Case(
         "Fine-tuning DistilBERT, batches 40% filled",
         Pretrained("text", DISTILBERT, {"num_labels": len(inputs.TOPICS)}),
         partial(inputs.sparse_batches, name=DISTILBERT, labelled=True),
-        10,
+        12,
         trains=True,
     ),
     "photographs": Case(
-        "ResNet-50, photographs", Pretrained("image", "microsoft/resnet-50"), inputs.photographs, 30
+        "ResNet-50, photographs", Pretrained("image", "microsoft/resnet-50"), inputs.photographs, 60
     ),
-    "ocr-lines": Case("PP-OCRv4 recogniser, lines", _ocr("rec"), inputs.printed_lines, 60),
-    "ocr-pages": Case("PP-OCRv4 detector, pages", _ocr("det"), inputs.printed_pages, 30),
+    "ocr-lines": Case("PP-OCRv4 recogniser, lines", _ocr("rec"), inputs.printed_lines, 120),
+    "ocr-pages": Case("PP-OCRv4 detector, pages", _ocr("det"), inputs.printed_pages, 40),
     "speech": Case(
         "wav2vec 2.0, 1 to 4 s of speech",
         Pretrained("speech", "facebook/wav2vec2-base-960h"),
         inputs.utterances,
-        10,
+        20,
     ),
 }
