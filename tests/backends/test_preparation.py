@@ -5,6 +5,7 @@ import pytest
 
 import lamina as lm
 from lamina import nn
+from lamina.ir.context import Phase
 from lamina.ir.primitives.leaves import as_tensor
 
 from .plans import normal, passes, traced
@@ -58,6 +59,12 @@ def test_a_tied_table_trains_as_in_pytorch_and_prediction_follows():
         torch.nn.functional.cross_entropy(logits.flatten(0, 1), ids.flip(1).flatten()).backward()
         optimizer.step()
         trainer.step(IDS, IDS[:, ::-1])
+
+
+def test_the_gradients_of_a_tied_table_are_added_without_transposing():
+    kernels = lm.explain(reader(tied, IDS), IDS, backward=True).kernels
+    descriptions = [k.description for k in kernels if k.origins[0].phase is Phase.BACKWARD]
+    assert "scatter rows" in descriptions and "transpose" not in descriptions
 
 
 def test_a_frozen_table_is_not_copied_in_training():

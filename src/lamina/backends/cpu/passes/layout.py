@@ -18,8 +18,9 @@ from lamina.ir.graph import Graph, Node, Operator
 from lamina.ir.parameter import Parameter
 from lamina.ir.primitives.effects import Assign
 from lamina.ir.primitives.elementwise import Cast, Elementwise
-from lamina.ir.primitives.indexing import Gather
+from lamina.ir.primitives.indexing import Gather, ScatterAdd
 from lamina.ir.primitives.leaves import Iota, Read
+from lamina.ir.primitives.matmul import MatMul, flipped
 from lamina.ir.primitives.movement import (
     Broadcast,
     Concatenate,
@@ -86,6 +87,10 @@ def choose_layouts(graph: Graph, optimize: bool = True, fixed: Container[Tensor]
             return _reshaped(inputs[0], operator.shape)
         shape = node.outputs[0].shape if node.outputs else ()
         pointwise = isinstance(operator, Elementwise | Cast)
+        if optimize and pointwise and any(map(_is_scattered, inputs)):
+            by_rows = [*map(_by_rows, inputs)]
+            if not any(map(stored_order, by_rows)):
+                return node.on(by_rows)  # type: ignore[no-any-return]
         varying = [x for x, old in zip(inputs, node.inputs, strict=True) if old not in fixed]
         transposed = [
             x
@@ -119,6 +124,25 @@ def _prefer_order(x: Tensor, order: Order) -> None:
     for source in x.node.inputs if isinstance(x.node.operator, Elementwise) else [x]:
         if isinstance(read := source.node.operator, Read) and source.shape == x.shape:
             read.parameter.settle(order)
+
+
+def _is_scattered(x: Tensor) -> bool:
+    """Whether `x` is the gradient of a table's lookups, which always lies by rows."""
+    if x.node.operator == Elementwise("add"):
+        return any(isinstance(term.node.operator, ScatterAdd) for term in x.node.inputs)
+    return isinstance(x.node.operator, ScatterAdd)
+
+
+def _by_rows(x: Tensor) -> Tensor:
+    """`(a b)ᵀ` as `bᵀ aᵀ`, so that a tied table's two gradients and its update share one order."""
+    if x.ndim != 2 or not stored_order(x):
+        return x
+    product = x.node.inputs[0].node
+    if not isinstance(product.operator, MatMul):
+        return x
+    with context.setting(context.origin, product.origin):
+        result: Tensor = MatMul()(*map(flipped, reversed(product.inputs)))
+    return result
 
 
 def stored_order(x: Tensor) -> Order | None:
