@@ -18,6 +18,7 @@ from lamina.backends.cpu.execute.shortcut import declined as declined
 from lamina.backends.numpy import NumpyInterpreter
 from lamina.errors import ArgumentError
 from lamina.ir import context, dtypes, passes, pipeline
+from lamina.ir.attention.fusion import fuse_attention
 from lamina.ir.folding import fold_batch_norm, pool_first
 from lamina.ir.graph import Graph
 from lamina.ir.parameter import Parameter
@@ -50,6 +51,7 @@ BEFORE_AUTODIFF = (
     Pass("fold-batch-norm", fold_batch_norm, minimal=skip),
     Pass("pool-first", pool_first, minimal=skip),
     Pass("expand", passes.expand, minimal=partial(passes.expand, optimize=False)),
+    Pass("fuse-attention", fuse_attention, minimal=skip),
     Pass("keep-precision", keep_precision),
 )
 AFTER_AUTODIFF = (

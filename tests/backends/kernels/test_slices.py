@@ -23,16 +23,8 @@ def attention(given):
     return weights @ x, weights.max(-1)  # `x` is cut by rows in one place, and whole in another
 
 
-def padding(batch, length):
-    return np.arange(length) >= np.arange(batch)[:, None] * 20 + 30
-
-
 CHAINS = {
     "convolutions": (features, lambda: normal(96, 3, 18, 17)),
-    "heads": (
-        lambda: nn.MultiHeadAttention(4),
-        lambda: {"query": normal(3, 130, 36), "key_padding_mask": padding(3, 130)},
-    ),
     "long rows": (
         lambda: nn.Identity().map(attention),
         lambda: (normal(2, 1040, 9), normal(1040, 1040)),

@@ -17,6 +17,7 @@ from lamina.ir.composites.noise import Noise
 from lamina.ir.context import Mode
 from lamina.ir.graph import Graph, Node
 from lamina.ir.parameter import Parameter
+from lamina.ir.primitives.attention import Attention
 from lamina.ir.primitives.effects import Assign
 from lamina.ir.primitives.elementwise import cast
 from lamina.ir.primitives.leaves import Input, Read, as_tensor
@@ -92,6 +93,7 @@ class Replica:
             held = self.held if with_gradients else {}
             targets = {key: as_tensor(each.parameter) for key, each in held.items() if each.learns}
             graph = backends.prepare(Graph(inputs, (outputs, [*targets.values()]), mode=self.mode))
+            graph = graph.rewrite(_keeping_everything)
             outputs, sources = graph.result
             names = list(targets)
             if with_gradients:  # preparing replaces the inputs that are float64
@@ -108,8 +110,10 @@ class Replica:
         return passes.expand(graph, completely=True, first=_keeping_everything), names
 
 
-def _keeping_everything(node: Node, inputs: list[Tensor]) -> Tensor | None:
+def _keeping_everything(node: Node, inputs: list[Tensor]) -> Any:
     """Dropout drops where its noise is below `p`."""
+    if isinstance(node.operator, Attention):
+        return node.operator.of(node.operator.named(inputs)._replace(seed=None)).node.result
     (y, *_), is_noise = node.outputs, isinstance(node.operator, Noise)
     return full(y.shape, 1 - 2.0**-24, y.dtype) if is_noise else None
 

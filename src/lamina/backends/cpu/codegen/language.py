@@ -256,6 +256,17 @@ def interleave(vectors: list[Value]) -> Value:
     )
 
 
+def transposed(square: list[Value]) -> list[Value]:
+    """The columns of as many vectors as each has lanes."""
+    lanes = len(square)
+    low = [lane // 2 + lane % 2 * lanes for lane in range(lanes)]
+    high = [pick + lanes // 2 for pick in low]
+    for _ in range(int(math.log2(lanes))):
+        pairs = zip(square[: lanes // 2], square[lanes // 2 :], strict=True)
+        square = [a.shuffled(picks, b) for a, b in pairs for picks in (low, high)]
+    return square
+
+
 def lane_numbers(dtype: DTypeLike = INT) -> Value:
     element, lanes = type_of(np.dtype(dtype)), vector_lanes()
     return Value(f"<{', '.join(f'{element} {n}' for n in range(lanes))}>", np.dtype(dtype), lanes)

@@ -3,6 +3,8 @@
 from collections.abc import Container
 from dataclasses import replace
 
+from lamina.backends.cpu.kernels.attention.backward import TiledAttentionGradient
+from lamina.backends.cpu.kernels.attention.forward import TiledAttention
 from lamina.backends.cpu.kernels.conv.channelwise import MAXIMUM, SUM, UNPOOL, ReduceWindow
 from lamina.backends.cpu.kernels.geometry import POINT
 from lamina.backends.cpu.passes.banding import banded
@@ -13,6 +15,7 @@ from lamina.backends.cpu.selection.gradients import direct_gradient, weight_grad
 from lamina.backends.cpu.selection.products import Context, matrix_product
 from lamina.backends.cpu.target import Target
 from lamina.ir.graph import Graph, Node
+from lamina.ir.primitives.attention import Attention, AttentionGradient
 from lamina.ir.primitives.convolution import (
     Convolution,
     ConvolutionWeightGradient,
@@ -63,6 +66,12 @@ class Selection:
         match operator:
             case MatMul():
                 return matrix_product(context, inputs[0], inputs[1])
+            case Attention():
+                return TiledAttention(operator)(*inputs)
+            case AttentionGradient(attention):
+                wants_bias = any(self.users[y] for y in node.outputs[3:])
+                shares = TiledAttentionGradient(attention, wants_bias)(*inputs)
+                return (shares * 2)[: len(node.outputs)]  # what stands in for a bias is never read
             case Convolution(windows, groups):
                 return convolution(context, inputs[0], inputs[1], windows, groups)
             case TransposedConvolution():

@@ -16,6 +16,7 @@ from lamina.backends.cpu.codegen.language import (
     mask,
     opaque,
     select,
+    transposed,
     vector_lanes,
 )
 from lamina.backends.cpu.kernels.elementwise.formula import (
@@ -115,8 +116,6 @@ def _fold_columns(bound: BoundFormula, rows: Index, columns: Index, tail: int | 
 def _transpose(bound: BoundFormula, rows: Index, columns: Index, tail: int | None) -> None:
     """A copy whose source runs along the rows, by squares transposed in registers."""
     (source,), (sink,), lanes = bound.sources, bound.sinks, vector_lanes()
-    low = [lane // 2 + lane % 2 * lanes for lane in range(lanes)]
-    high = [pick + lanes // 2 for pick in low]
     few = columns if isinstance(columns, int) and is_static(sink.row, columns) else lanes
     for row, height in vectors(rows):
         # Rows as short as an image's channels lie end to end, so they are stored at once.
@@ -125,10 +124,7 @@ def _transpose(bound: BoundFormula, rows: Index, columns: Index, tail: int | Non
             continue
         for column, width in vectors(columns, tail=tail):
             offsets = [least(offset, width - 1) for offset in range(lanes)]
-            square = [source.at(row, column + offset).load(height) for offset in offsets]
-            for _ in range(int(math.log2(lanes))):
-                pairs = zip(square[: lanes // 2], square[lanes // 2 :], strict=True)
-                square = [a.shuffled(picks, b) for a, b in pairs for picks in (low, high)]
+            square = transposed([source.at(row, column + at).load(height) for at in offsets])
             for offset in range(height if isinstance(height, int) else lanes - 1):
                 with when(offset < height):
                     sink.at(row + offset, column).store(square[offset], width)

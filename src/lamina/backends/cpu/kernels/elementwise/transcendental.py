@@ -173,6 +173,12 @@ def _moderate_exp2(x: Value) -> Value:
     return approximate(math.exp2, -0.5, 0.5, 5, x - n) * _power_of_two(_whole(n))
 
 
+def exp_of_negative(x: Value) -> Value:
+    """For float32 up to 0, as in a softmax. It errs more as its results come to count less."""
+    exponent = x * math.log2(math.e)
+    return _moderate_exp2(select(exponent < -127, -127, exponent))  # 2^-127 has the bits of zero
+
+
 def erf(x: Value) -> Value:
     """For float32 only."""
     near = x * approximate(lambda t: math.erf(t**0.5) / t**0.5, 0, 1, 6, x * x)

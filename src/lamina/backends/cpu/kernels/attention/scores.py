@@ -1,0 +1,344 @@
+"""What both passes share: which queries and keys take part, and how products become scores."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lamina.backends.cpu.builder.buffers import Strided, runtime
+from lamina.backends.cpu.builder.calls import Builder
+from lamina.backends.cpu.codegen.control import Variable, loop, vectors, when
+from lamina.backends.cpu.codegen.language import (
+    Index,
+    Pointer,
+    Value,
+    as_value,
+    fma,
+    greatest,
+    intrinsic,
+    least,
+    literal,
+    select,
+    splat,
+    vector_lanes,
+    zeros,
+)
+from lamina.backends.cpu.kernels.attention.tiles import (
+    BLOCK,
+    CHUNK,
+    Columns,
+    Memory,
+    RowAt,
+    Rows,
+    Sequences,
+    dot_products,
+    panel_width,
+    score_tile,
+    spans,
+    transpose_rows,
+)
+from lamina.backends.cpu.kernels.elementwise import loops
+from lamina.ir.dtypes import BOOL, FLOAT, INT
+from lamina.ir.primitives.attention import NOISE_BITS, Attention, Guard, Hidden, Operands
+from lamina.ir.primitives.elementwise import mix_bits
+
+POSITION = np.dtype(np.int32)
+UNDERFLOW = 104.0
+"""A score this far below the largest has a weight of exactly zero."""
+LOWEST = float(np.finfo(FLOAT).min)
+BY_LENGTH = (0, 2, 1, 3)
+
+
+class Problem(NamedTuple):
+    """The arguments of both kernels. Only head sizes and options are compiled in."""
+
+    operands: Operands
+    queries: Index
+    keys: Index
+    heads: Index
+    sharing: Index
+    """How many heads read the same keys and values."""
+    size: int
+    value_size: int
+    scale: float
+    hidden: Hidden
+    guard: Guard
+    dropout: float
+    gain: float
+    is_bias_by_key: bool
+    """Whether there is a bias, which is the same for all queries."""
+
+    @staticmethod
+    def of(builder: Builder, attention: Attention, arrays: Sequence[Strided]) -> "Problem":
+        x = attention.named(arrays)
+        (_, queries, heads, size), (_, keys, groups, value_size) = x.query.shape, x.value.shape
+        operands = {}
+        for name, array in zip(attention.given, arrays, strict=True):
+            if name in ("pairs", "bias"):
+                array = array if array.strides[3] == 1 else loops.copied(builder, array)
+                array = array.transposed(BY_LENGTH)
+            operands[name] = Sequences.of(builder, array)
+        return Problem(
+            Operands(**operands),
+            runtime(queries),
+            runtime(keys),
+            runtime(heads),
+            runtime(heads // groups),
+            int(size),
+            int(value_size),
+            attention.scale,
+            attention.hidden,
+            attention.guard,
+            attention.dropout,
+            attention.gain,
+            x.bias is not None and x.bias.shape[2] == 1,
+        )
+
+
+class Panel(NamedTuple):
+    """`queries` of a chunk from the place `top` on, and `keys` of a block from `first` on."""
+
+    top: Index
+    queries: Index
+    first: Index
+    keys: Index
+
+
+class Pair(NamedTuple):
+    """One key and a vector of queries."""
+
+    at: Index
+    """Their place in a tile."""
+    position: Value
+    """The key's."""
+    seen: Value | bool
+    offset: Value | None
+    score: Value
+
+
+def _total(vector: Value) -> Value:
+    return vector.folded(Value.__add__)
+
+
+class Head:
+    """One head of one sample, while a kernel takes its chunks through its blocks."""
+
+    def __init__(self, problem: Problem, sample: Index, head: Index, memory: Memory) -> None:
+        self.problem, self._number = problem, sample * problem.heads + head
+        group = head // problem.sharing
+        self.rows = x = Operands(
+            *(
+                each and each.rows(sample, group if name in ("key", "value") else head)
+                for name, each in problem.operands._asdict().items()
+            )
+        )
+        self.has_spans = bool(x.starts or x.ends)
+        self.may_skip = bool(self.has_spans or x.mask)
+        self._places, self._starts, self._ends = (
+            memory.take(CHUNK + vector_lanes(), POSITION) for _ in range(3)
+        )
+        self._positions, self._marks, self._ranks = (
+            memory.take(BLOCK + 1, POSITION) for _ in range(3)
+        )
+        self.columns = Columns(memory, problem.size)
+        self.keys = Rows(memory, BLOCK, problem.size)
+        self.values = Rows(memory, BLOCK, problem.value_size)
+        self.tile = score_tile(memory)
+        self._biases, self._pairs = score_tile(memory), score_tile(memory)
+        self.count: Index = 0
+        """How many queries the chunk has."""
+        self.block: tuple[Index, Index] = (0, 0)
+        """The position of the block's first key, and how many it spans."""
+
+    def query(self, place: Index) -> Value:
+        """The position of a query of the chunk."""
+        return self._places[place].astype(INT)
+
+    def key(self, place: Index) -> Value:
+        """The position of a key of the block."""
+        return self._positions[place].astype(INT)
+
+    def query_rows(self, row_at: RowAt, panel: Panel) -> RowAt:
+        return lambda row: row_at(self.query(panel.top + row))
+
+    def key_rows(self, row_at: RowAt, panel: Panel) -> RowAt:
+        return lambda row: row_at(self.key(panel.first + row))
+
+    def choose_queries(self, first: Index, takes: Callable[[Index], Value | bool]) -> None:
+        """Make the chunk of those queries from `first` on that it `takes`."""
+        count, keys = Variable(0), self.problem.keys
+        for position in loop(first, least(first + CHUNK, self.problem.queries)):
+            self._places[count.value] = as_value(position)
+            if self.has_spans:
+                start, end = (
+                    least(greatest(row(position)[0], 0), keys) if row else default
+                    for row, default in ((self.rows.starts, 0), (self.rows.ends, keys))
+                )
+                self._starts[count.value] = as_value(start)
+                self._ends[count.value] = as_value(greatest(start, end))
+            taken = takes(position)
+            count.value += int(taken) if isinstance(taken, bool) else taken.astype(INT)
+        self.count = count.value
+        # Spare lanes repeat the last query, so that they read and decide nothing new.
+        for column in (self._places, self._starts, self._ends)[: 1 + 2 * self.has_spans]:
+            (column + self.count).store((column + greatest(self.count - 1, 0)).load(stride=0))
+
+    def query_vectors(self) -> Iterator[Index]:
+        return loop(0, self.count, vector_lanes())
+
+    def _span(self, top: Index, end: Index, shared: bool = False) -> tuple[Index, Index]:
+        """The keys within the span of any of these queries, or with `shared` of all."""
+        if not self.has_spans:
+            return 0, self.problem.keys
+        bounds = []
+        folds = ("smax", "smin") if shared else ("smin", "smax")
+        for column, fold in zip((self._starts, self._ends), folds, strict=True):
+            bound, combine = Variable((column + top).load()), functools.partial(intrinsic, fold)
+            for place in loop(top + vector_lanes(), end, vector_lanes()):
+                bound.value = combine(bound.value, (column + place).load())
+            bounds.append(bound.value.folded(combine).astype(INT))
+        return bounds[0], bounds[1]
+
+    def hidden_are_negligible(self, largest: Pointer, others: Pointer | None = None) -> Any:
+        """Whether the hidden keys add exactly nothing, given each query's `largest` score.
+
+        They would if a NaN or an infinity met their weights of zero, or if a finite fill left
+        them any weight, as it does where a query sees no key. `others` must be finite too.
+        """
+        problem, x, hidden = self.problem, self.rows, self.problem.hidden
+        start, end = self._span(0, self.count, shared=True)
+        squares, poison, hides = Variable(zeros()), Variable(zeros()), Variable(literal(0, BOOL))
+        for position in loop(0, problem.keys):
+            is_shared = as_value(position - start).within(greatest(end - start, 0))
+            with when(~(is_shared & x.mask(position)[0] if x.mask else is_shared)):
+                hides.value = literal(1, BOOL)
+                squares.value += _squares(x.key(position), problem.size)
+                poison.value += _squares(x.value(position), problem.value_size)
+        negligible = Variable(literal(1, BOOL))
+        with when(hides.value):
+            raised = Variable(zeros())
+            if x.bias and hidden.keeps_bias:
+                for place in loop(0, 1 if problem.is_bias_by_key else self.count):
+                    for at, count in vectors(problem.keys):
+                        bias = (x.bias(self.query(place)) + at).load(count)
+                        raised.value += select(bias < 0, 0, bias)
+            norm = abs(problem.scale) * intrinsic("sqrt", _total(squares.value))
+            excess = fma(_total(poison.value), 0.0, _total(raised.value) + UNDERFLOW)
+            for place in self.query_vectors():
+                # By the Cauchy-Schwarz inequality, no product is larger.
+                product = intrinsic("sqrt", self.columns.dot(self.columns, place)) * norm
+                ceiling = fma(product, float(hidden.keeps_product), excess) + hidden.fill
+                if others:
+                    ceiling = fma((others + place).load(), 0.0, ceiling)
+                negligible.value &= ~(~(ceiling < (largest + place).load())).any()
+        return negligible.value
+
+    def panels(self, skips: Value | bool) -> Iterator[Panel]:
+        """Pack each block, and put its products with each panel in `tile`.
+
+        If it `skips`, that leaves out the keys that none of the panel's queries sees.
+        """
+
+        def span(top: Index, end: Index) -> tuple[Index, Index]:
+            low, high = self._span(top, end)
+            if not self.has_spans:
+                return low, high
+            return select(skips, low, 0), select(skips, high, self.problem.keys)
+
+        begin, end = span(0, self.count)
+        for first in loop(begin, end, BLOCK):
+            self.block = first, (extent := least(BLOCK, end - first))
+            packed = self._pack_block(skips)
+            for top in loop(0, self.count, panel_width()):
+                queries, low, high = least(panel_width(), self.count - top), 0, packed
+                if self.has_spans:
+                    low, high = (  # type: ignore[assignment]
+                        self._ranks[least(greatest(bound - first, 0), extent)].astype(INT)
+                        for bound in span(top, top + queries)
+                    )
+                with when(low < high):
+                    dot_products(self.keys, low, high - low, self.columns[top], queries, self.tile)
+                    yield Panel(top, queries, low, high - low)
+
+    def _pack_block(self, skips: Value | bool) -> Any:
+        (first, extent), x, count = self.block, self.rows, Variable(0)
+        for offset in loop(0, extent):
+            position, place = as_value(first + offset), count.value
+            is_seen = x.mask(position)[0] if x.mask else True
+            if self.has_spans:
+                self._ranks[offset] = place
+            with when(is_seen is True or select(skips, is_seen, literal(1, BOOL))):
+                self._positions[place], self._marks[place] = position, select(is_seen, position, -1)
+                self.keys.put(place, x.key(position))
+                self.values.put(place, x.value(position))
+                count.value = place + 1
+        self._ranks[extent] = count.value
+        return count.value
+
+    def pairs(self, panel: Panel, lane: Index) -> Iterator[Pair]:
+        """The score of each key with the vector of queries that begins at `lane` of the panel."""
+        x, hidden, place = self.rows, self.problem.hidden, panel.top + lane
+        (first, extent), width = self.block, panel_width()
+        is_by_key = self.problem.is_bias_by_key
+
+        def transpose(row_at: RowAt, sink: Pointer) -> None:
+            transpose_rows(lambda at: row_at(self.query(place + at)) + first, extent, sink)
+
+        if x.pairs:
+            transpose(x.pairs, self._pairs)
+        if x.bias and not is_by_key:
+            transpose(x.bias, self._biases)
+        if self.has_spans:
+            starts = (self._starts + place).load()
+            lengths = (self._ends + place).load() - starts
+        for row in loop(0, panel.keys):
+            position, mark = self.key(panel.first + row), self._marks[panel.first + row]
+            at, given = row * width + lane, (position - first) * width
+            tests = (
+                [(mark - starts).within(lengths)] if self.has_spans else [mark >= 0] * bool(x.mask)
+            )
+            tests += [(self._pairs + given).load() > 0] if x.pairs else []
+            seen = functools.reduce(Value.__and__, tests) if tests else True
+            product, offset = (self.tile + at).load(), None
+            if x.bias:
+                offset = x.bias(0)[position] if is_by_key else (self._biases + given).load()
+            if tests:
+                unseen = offset + hidden.fill if offset is not None and hidden.keeps_bias else None
+                bias = literal(0, FLOAT) if offset is None else offset
+                offset = _either(
+                    seen, bias, literal(hidden.fill, FLOAT) if unseen is None else unseen
+                )
+            score = product * self.problem.scale
+            if offset is not None:
+                score = (score if hidden.keeps_product else select(seen, score, 0)) + offset
+            yield Pair(at, position, seen, offset, score)
+
+    def dropout(self, place: Index) -> Callable[[Value], Value | bool]:
+        """For a vector of queries, from a key's position to where dropout keeps its weights."""
+        problem = self.problem
+        if not self.rows.seed:
+            return lambda position: True
+        seed = splat(self.rows.seed(0)[0], vector_lanes())
+        rows = (self._places + place).load().astype(INT) + self._number * problem.queries
+        firsts = rows * problem.keys
+        least_kept = math.ceil(float(np.float32(min(max(problem.dropout, 0), 1))) * 2**NOISE_BITS)
+
+        def keeps(position: Value) -> Any:
+            bits = mix_bits(seed, firsts + position, Value.astype).astype(POSITION)
+            return (bits & (2**NOISE_BITS - 1)) >= least_kept
+
+        return keeps
+
+
+def _either(condition: Any, chosen: Value, otherwise: Value) -> Value:
+    lanes = max(x.lanes for x in (condition, chosen, otherwise))
+    return select(condition, splat(chosen, lanes), otherwise)
+
+
+def _squares(row: Pointer, size: int) -> Any:
+    total = Variable(zeros())
+    for at, count in spans(size):
+        total.value = fma(part := (row + at).load(count), part, total.value)
+    return total.value

@@ -1,0 +1,1 @@
+"""Recognising attention among matrix products, masks and a softmax."""
