@@ -98,9 +98,7 @@ def eager_slicing():
         with_pass("slice", without_cache),
         replaced(
             (slicing, "WEIGHT_BYTES", 0),
-            (slicing, "LEAST_QUERIES", 2),
-            (slicing, "LEAST_PRODUCTS", 2),
-            (slicing, "LEAST_BATCHES", 2),
+            (slicing, "LEAST_SLICES", 2),
             (banding, "LEAST_ROWS", 2),
         ),
     ):

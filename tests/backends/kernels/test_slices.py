@@ -7,7 +7,7 @@ from nn.comparison import normal
 
 import lamina as lm
 from backends.kernels.reference import assert_near, check_both_passes, methods, widened
-from lamina import nn, ops
+from lamina import nn
 
 
 def features():
@@ -17,19 +17,6 @@ def features():
     )
 
 
-def attention(given):
-    x, bias = given
-    weights = ops.softmax(x @ x.mT / 4 + bias)
-    return weights @ x, weights.max(-1)  # `x` is cut by rows in one place, and whole in another
-
-
-CHAINS = {
-    "convolutions": (features, lambda: normal(96, 3, 18, 17)),
-    "long rows": (
-        lambda: nn.Identity().map(attention),
-        lambda: (normal(2, 1040, 9), normal(1040, 1040)),
-    ),
-}
 LOOPS = {
     "stack": lambda: nn.RNN(nn.StackedCell([nn.GRUCell(70), nn.LSTMCell(33)])),
     "both directions": lambda: nn.Bidirectional(nn.LSTMCell(40), nn.GRUCell(24)),
@@ -48,21 +35,12 @@ def on_many_machines(make, x):
             yield make()(x)
 
 
-@pytest.mark.parametrize("name", CHAINS)
-def test_chains_run_in_slices(name):
-    make, example = CHAINS[name]
-    model, x = make(), example()
+def test_chains_run_in_slices():
+    model, x = features(), normal(96, 3, 18, 17)
     assert "slices" in methods(model, x)
     assert_near(model(x), model(widened(x), backend="numpy"))
-    first, *others = on_many_machines(make, x)
+    first, *others = on_many_machines(features, x)
     np.testing.assert_equal(others, [first] * len(others))
-
-
-@pytest.mark.every_target
-def test_attention_needs_no_memory_for_all_its_scores():
-    assert (
-        lm.explain(nn.MultiHeadAttention(8), normal(1, 2048, 64)).arena_bytes < 4 * 8 * 2048**2 / 4
-    )
 
 
 def test_sliced_weights_follow_their_parameters():

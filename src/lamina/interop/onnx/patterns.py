@@ -17,7 +17,6 @@ from lamina.ir.composites.activations import GELU, Tanh
 from lamina.ir.composites.normalization import Standardize
 from lamina.ir.primitives.elementwise import Elementwise
 from lamina.ir.primitives.leaves import scalar_value
-from lamina.ir.primitives.matmul import MatMul
 from lamina.ir.tensor import Tensor
 
 _GELU_ARGUMENTS = {
@@ -41,19 +40,8 @@ def reassembled(y: Tensor) -> Tensor:
     """`y`, as a layer norm or a GELU if it completes one."""
     if y.dtype != dtypes.FLOAT:
         return y
-    found = itertools.chain(_gelus(y), _layer_norms(y), _distributed_layer_norms(y), _scores(y))
+    found = itertools.chain(_gelus(y), _layer_norms(y), _distributed_layer_norms(y))
     return next((whole for whole in found if whole.shape == y.shape), y)
-
-
-def without_scale(x: Tensor) -> tuple[Tensor, float]:
-    """`x` as a tensor times a number."""
-    for rest, factor in _operands(x, "multiply"):
-        if (scale := scalar_value(factor)) is not None and rest.shape == x.shape:
-            return rest, scale
-    for rest, divisor in _operands(x, "divide"):
-        if (scale := scalar_value(divisor)) and rest.shape == x.shape:
-            return rest, 1 / scale
-    return x, 1.0
 
 
 def _operands(y: Tensor, function: str) -> Iterator[tuple[Tensor, ...]]:
@@ -62,19 +50,6 @@ def _operands(y: Tensor, function: str) -> Iterator[tuple[Tensor, ...]]:
         yield y.node.inputs
         if function in ("add", "multiply"):
             yield y.node.inputs[::-1]
-
-
-def _scores(y: Tensor) -> Iterator[Tensor]:
-    """Attention's `(q @ k) / c`, as a multiplication."""
-    for product, divisor in _operands(y, "divide"):
-        scale = scalar_value(divisor)
-        if (
-            isinstance(product.node.operator, MatMul)
-            and product.ndim > 2
-            and scale
-            and abs(scale) > 1
-        ):
-            yield product * (1 / scale)
 
 
 def _gelus(y: Tensor) -> Iterator[Tensor]:

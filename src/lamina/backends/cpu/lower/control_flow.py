@@ -44,10 +44,8 @@ def prologue(
 
 def lower_in_bands(builder: Builder, run: BoundLoop, loop: BandedLoop) -> None:
     shared = [run.offsets, *run.steps, *run.captured, *run.outputs, *run.carries]
-    with parallel_for(builder, (loop.bands,), shared) as iteration:
-        carries = [
-            iteration.slice_of(x, (x.shape[0] // loop.bands, *x.shape[1:])) for x in run.carries
-        ]
+    with parallel_for(builder, loop.bands, shared) as iteration:
+        carries = [iteration.slice_of(x) for x in run.carries]
         band = Band(iteration.number, runtime(loop.body.rows or 1))
         lower_loop(builder, run._replace(carries=carries), band=band)
 

@@ -133,10 +133,9 @@ def _lower_slices(
     outputs: list[Strided],
 ) -> None:
     body, steps = slices.body, [x if x.buffer else loops.copied(builder, x) for x in steps]
-    with parallel_for(builder, slices.grid, [*steps, *captured, *outputs]) as iteration:
+    with parallel_for(builder, slices.count, [*steps, *captured, *outputs]) as iteration:
         given, wanted = (
-            [iteration.slice_of(array, x.shape) for array, x in zip(*pair, strict=True)]
-            for pair in ((steps, body.steps), (outputs, body.outputs))
+            [iteration.slice_of(array) for array in arrays] for arrays in (steps, outputs)
         )
         _lower_body(builder, body, [*given, *captured], wanted, None)
 

@@ -9,13 +9,12 @@ from typing import Any, NamedTuple
 from lamina.backends.cpu.builder.arena import place
 from lamina.backends.cpu.builder.buffers import ARENA, Address, Buffer, Runtime, Strided, runtime
 from lamina.backends.cpu.builder.calls import Builder, Call, Entry, Fork, Kernel, frame, scratch
-from lamina.backends.cpu.codegen.control import dot, even_split, loop, unravel
+from lamina.backends.cpu.codegen.control import even_split, loop
 from lamina.backends.cpu.codegen.language import Index, Pointer, Value, literal
 from lamina.backends.cpu.execute import walker
 from lamina.backends.cpu.kernels.schedule import BYTE
 from lamina.backends.cpu.target import Target
 from lamina.ir.dtypes import INT
-from lamina.ir.tensor import Shape
 from lamina.memory import ALIGNMENT, SLACK, is_checking
 from lamina.rounding import round_up
 
@@ -39,27 +38,12 @@ def run_slices(
         walker.walk(tables.follow(0, INT), own, scratch(), literal(0), literal(0))
 
 
-def point_at_slice(
-    item: Value,
-    number: Index,
-    grid: Sequence[Index],
-    slot: Index,
-    start: Pointer,
-    strides: Sequence[Index],
-) -> None:
-    frame().point(slot, start + dot(unravel(number, grid), strides))
+def point_at_slice(item: Value, number: Index, slot: Index, start: Pointer, stride: Index) -> None:
+    frame().point(slot, start + number * stride)
 
 
-def _slice_call(
-    target: Target, number: Runtime, grid: Shape, slot: int, start: Address, strides: Sequence[int]
-) -> Call:
-    arguments = {
-        "number": number,
-        "grid": tuple(map(runtime, grid)),
-        "slot": runtime(slot),
-        "start": start,
-        "strides": tuple(map(runtime, strides)),
-    }
+def _slice_call(target: Target, number: Runtime, slot: int, start: Address, stride: int) -> Call:
+    arguments = {"number": number, "slot": runtime(slot), "start": start, "stride": runtime(stride)}
     return Call(point_at_slice, 1, arguments, target)
 
 
@@ -80,43 +64,40 @@ def kernels(target: Target) -> list[Kernel]:
     """Those of a parallel loop over one axis. They take all their numbers at run time."""
     memory = Strided.empty((1, 1), BYTE)
     return [
-        _slice_call(target, runtime(0), (1,), 0, memory.address, (0,)).kernel,
+        _slice_call(target, runtime(0), 0, memory.address, 0).kernel,
         _fork(target, memory, (0, 0, 0), 1, []).kernel,
     ]
 
 
 class Iteration(NamedTuple):
-    """The current iteration of a parallel loop, whose `grid` cuts the leading axes of arrays."""
+    """The current iteration of a parallel loop, which cuts arrays into `total` slices."""
 
     builder: Builder
-    grid: Shape
+    total: int
     number: Any
     """The loop's index, as a kernel argument."""
 
-    def slice_of(self, array: Strided, shape: Shape) -> Strided:
-        """This iteration's slice of `array`. An axis that `shape` leaves whole is not cut."""
-        sides = zip(self.grid, array.shape, shape, array.strides, strict=False)
-        steps = [
-            (whole != part) * part * stride * array.dtype.itemsize
-            for _, whole, part, stride in sides
-        ]
+    def slice_of(self, array: Strided) -> Strided:
+        """This iteration's slice of the first axis of `array`."""
+        shape = (array.shape[0] // self.total, *array.shape[1:])
+        stride = shape[0] * array.strides[0] * array.dtype.itemsize
         slot, (buffer, offset, _) = self.builder.slot(), array.address
         start = Address(buffer, offset, BYTE)
-        call = _slice_call(self.builder.target, self.number, self.grid, slot, start, steps)
+        call = _slice_call(self.builder.target, self.number, slot, start, stride)
         self.builder.entries.append(Entry(call, "next slice", self.builder.origins, 20))
         size = math.prod(shape) * array.dtype.itemsize
         return Strided(Buffer(size, slot), array.dtype, shape, array.strides)
 
 
 @contextmanager
-def parallel_for(builder: Builder, grid: Shape, shared: Sequence[Strided]) -> Iterator[Iteration]:
-    """Run the block's instructions for each point of `grid`. Only `shared` arrays outlive it."""
+def parallel_for(builder: Builder, total: int, shared: Sequence[Strided]) -> Iterator[Iteration]:
+    """Run the block's instructions `total` times. Only `shared` arrays outlive it."""
     outer = builder.entries, builder.enough_items
     builder.entries, builder.enough_items = [], 1
     base, number = builder.slot(), builder.slot()
-    yield Iteration(builder, grid, Runtime(0, number))
+    yield Iteration(builder, total, Runtime(0, number))
     entries, (builder.entries, builder.enough_items) = builder.entries, outer
-    total, size = math.prod(grid), round_up(8 * builder.slots, ALIGNMENT)
+    size = round_up(8 * builder.slots, ALIGNMENT)
     items = 1  # when checking, so that each buffer can stay between guard pages of its own
     if not is_checking():
         kept = {array.buffer for array in shared}

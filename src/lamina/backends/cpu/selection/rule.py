@@ -93,10 +93,10 @@ class Selection:
                 loop = banded(operator, offsets.size - 1, target)
                 body, values = self._body(loop.body, captured, in_loop=True)
                 return replace(loop, body=body)(offsets, steps, carries, values)
-            case Slices(body, grid):
+            case Slices(body, count):
                 steps, captured = node.arguments(inputs)
                 body, values = self._body(body, captured, in_loop=False)
-                return Slices(body, grid)(steps, values)
+                return Slices(body, count)(steps, values)
             case SumPool(windows):
                 return ReduceWindow(SUM, windows)(*inputs)
             case Unpool(windows, extents):

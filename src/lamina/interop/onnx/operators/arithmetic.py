@@ -9,7 +9,7 @@ import numpy as np
 
 from lamina import ops
 from lamina.errors import ShapeError
-from lamina.interop.onnx.patterns import reassembled, without_scale
+from lamina.interop.onnx.patterns import reassembled
 from lamina.interop.onnx.rules import rule
 from lamina.ir import dtypes
 from lamina.ir.composites.activations import ReLU6
@@ -122,21 +122,8 @@ def is_infinite(x: Tensor, *, detect_negative: int, detect_positive: int) -> Any
     return ((x == -math.inf) & bool(detect_negative)) | ((x == math.inf) & bool(detect_positive))
 
 
-LARGEST_MOVED_SCALE = 1024
-"""A factor further from 1 may be there to keep the product within float32's range."""
-
 rule("Einsum")(lambda *operands, equation: einsum(equation, *operands))
-
-
-@rule("MatMul")
-def matmul(a: Tensor, b: Tensor) -> Tensor:
-    if min(a.ndim, b.ndim) < 3 or a.dtype.kind != "f":
-        return a @ b
-    # Exporters scale queries and keys, at a pass over each. Scaling the scores costs none.
-    (left, first), (right, second) = without_scale(a), without_scale(b)
-    if not all(1 / LARGEST_MOVED_SCALE <= abs(x) <= LARGEST_MOVED_SCALE for x in (first, second)):
-        return a @ b
-    return _scaled(left @ right, first * second)
+rule("MatMul")(lambda a, b: a @ b)
 
 
 @rule("Gemm")
