@@ -1,15 +1,18 @@
 """Attention in the forms that people write is recognised, and means what it means in PyTorch."""
 
 import math
+from random import Random
 
 import numpy as np
 import pytest
 import torch
+from fuzz import settings
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import lamina as lm
 from lamina import backends, nn, ops
 from lamina.ir.primitives.attention import Attention
+from lamina.ir.primitives.leaves import Iota
 
 BATCH, HEADS, QUERIES, KEYS, SIZE = 3, 4, 6, 9, 8
 LOWEST = torch.finfo(torch.float32).min
@@ -92,6 +95,10 @@ FORMS = {
     "temperature, and a bias for each key": (
         "bias",
         lambda q, k, v, tokens, bias: (q @ k.mT * bias[:, :1, :1] + bias[:, :1]).softmax(-1) @ v,
+    ),
+    "soft cap": (
+        "ends",
+        lambda q, k, v, *_: ((scores(q, k) / 2).tanh() * 2 + additive(past())).softmax(-1) @ v,
     ),
     "one matrix": ("", lambda q, k, v, *_: scores(q[0, 0], k[0, 0]).softmax(-1) @ v[0, 0]),
     "expanded mask": ("mask bias", expanded_mask),
@@ -194,8 +201,64 @@ def test_dropout_draws_the_same_noise_fused_or_not():
         lambda q, k, v: (ops.softmax(products := q @ k.mT) @ v, products),
         lambda q, k, v: ((weights := ops.softmax(q @ k.mT)) @ v, weights),
         lambda q, k, v: ops.softmax(q @ k.mT, 2) @ v,
-        lambda q, k, v: ops.softmax(np.tanh(q @ k.mT)) @ v,
+        lambda q, k, v: ops.softmax(np.tanh(q @ k.mT + 1)) @ v,
     ],
 )
 def test_a_near_miss_is_left_alone(function):
     assert not fused(nn.Identity().map(lambda x: function(*x)), example()[:3])
+
+
+def random_attention(seed, q, k, v, tokens, bias):
+    random, (rows, columns) = Random(seed), (np.arange(QUERIES)[:, None], np.arange(KEYS))
+    if random.random() < 0.7:
+        rows, columns = Iota((QUERIES, 1))(), Iota((KEYS,))()
+
+    def condition():
+        offset = random.randint(-2, 4)
+        x = random.choice(
+            [
+                lambda: tokens[:, None, None] != 0,
+                lambda: columns <= rows + offset,
+                lambda: rows - columns < offset,
+                lambda: columns < rows + tokens.sum(1)[:, None, None, None] - 4,
+                lambda: columns < rows + (bias[:, :1, :1] > 0),
+                lambda: np.tril(np.ones_like(bias[0]), offset) == 1,
+                lambda: rows >= offset,
+                lambda: bias > 0,
+                lambda: condition() & condition(),
+                lambda: condition() | condition(),
+            ]
+        )()
+        return ~x if random.random() < 0.2 else x
+
+    def hidden(x):
+        fill, seen = random.choice([LOWEST, -np.inf]), condition()
+        return np.where(seen, x, fill) if random.random() < 0.5 else np.where(~seen, fill, x)
+
+    steps = [
+        hidden,
+        lambda x: x + hidden(0.0),
+        lambda x: hidden(bias) + x,
+        lambda x: x + (hidden(hidden(0.0)) + bias[:, :1]),
+        lambda x: x + (1 - tokens[:, None, None].astype(np.float32)) * LOWEST,
+        lambda x: x + bias,
+        lambda x: x / 2,
+    ]
+    x = q @ k[:, : random.choice([1, HEADS])].mT
+    for step in random.choices(steps, k=random.randint(1, 3)):
+        x = step(x)
+    return ops.softmax(x) @ v[: random.choice([1, BATCH])]
+
+
+def test_random_masks_mean_the_same_fused_or_not():
+    x, count = example(), 0
+    for seed in range(150):
+        layers = [nn.Identity().map(lambda x, s=seed: random_attention(s, *x)) for _ in range(2)]
+        count += len(fused(layers[0], x))
+        output, shares, _ = lm.forward_backward(layers[0], x, x[0], backend="numpy")
+        with settings.without_passes():
+            expected, due, _ = lm.forward_backward(layers[1], x, x[0], backend="numpy")
+        for ours, theirs in zip([output, *shares], [expected, *due], strict=True):
+            if theirs is not None:
+                np.testing.assert_allclose(ours, theirs, 1e-4, 1e-4, err_msg=f"seed {seed}")
+    assert count > 120

@@ -11,7 +11,7 @@ from lamina import nn
 from lamina.ir.primitives.attention import Attention, Guard, Hidden, Operands
 
 LOWEST = float(np.finfo(np.float32).min)
-LENGTHS = [(1, 1), (1, 100), (5, 7), (17, 33), (129, 97), (140, 200)]
+LENGTHS = [(1, 1), (1, 100), (3, 20), (5, 7), (17, 33), (129, 97), (140, 200)]
 CASES = {
     "plain": (Attention(0.2), "", 64, 80),
     "padding": (Attention(0.3, guard=Guard.BLIND), "mask starts ends wanted", 13, 3),
@@ -61,6 +61,10 @@ def test_values_and_gradients(name):
         check(name, LENGTHS)
 
 
+def test_the_gradient_of_a_few_long_heads_is_summed_in_parts():
+    check("padding", [(650, 150)])
+
+
 @pytest.mark.every_target
 def test_every_target():
     check("padding", LENGTHS[-3:])
@@ -88,10 +92,10 @@ def test_a_mild_fill_does_not_hide_a_large_score():
 
 def test_the_bits_are_the_same_on_any_number_of_threads():
     attention, *options = CASES["padding"]
-    x, results = operands(*options, 300, 300), []
+    x, results = operands(*options, 600, 300), []
     for threads in (1, 2, 5):
         with settings.on_threads(threads), settings.on_cores(threads):
-            results.append(lm.forward_backward(layer_of(attention), x, normal(3, 300, 2, 3)))
+            results.append(lm.forward_backward(layer_of(attention), x, normal(3, 600, 2, 3)))
     np.testing.assert_equal(results[1:], results[:1] * 2)
 
 

@@ -75,10 +75,25 @@ class _Scores:
     shapes: list[Shape]
     """The leading axes at each step, from the product on."""
     scale: float
+    cap: float | None = None
     inner: list[_Operand] = field(default_factory=list)
     conditions: list[tuple[_Operand, bool]] = field(default_factory=list)
     fill: float = 0.0
     outer: list[_Operand] = field(default_factory=list)
+
+    @property
+    def is_product(self) -> bool:
+        return self.cap is None and not self.inner and not self.conditions
+
+    def times(self, factor: float) -> "_Scores | None":
+        """None if there are several terms, whose sum may overflow before it is scaled."""
+        if len(self.inner) > 1 or self.outer or not 0 < factor <= (1 if self.fill else math.inf):
+            return None
+        inner = [_Operand(term * factor, leading) for term, leading in self.inner]
+        scaled = replace(self, inner=inner, fill=self.fill * factor)
+        if self.cap is None:
+            return replace(scaled, scale=self.scale * factor)
+        return replace(scaled, cap=self.cap * factor)
 
 
 class _Mask(NamedTuple):
@@ -145,7 +160,7 @@ class _Matcher(Masks):
         query = broadcast(query, frame + query.shape[2:])
         hidden, masks = self._masks(scores, frame + softmax.shape[-2:])
         sequences = [transpose(x, BY_LENGTH) for x in (query, key, value)]
-        attention = replace(attention, scale=scores.scale, hidden=hidden)
+        attention = replace(attention, scale=scores.scale, cap=scores.cap, hidden=hidden)
         result = attention.of(Operands(*sequences)._replace(seed=seed, **masks))
         return reshape(transpose(result, BY_LENGTH), y.shape)
 
@@ -228,6 +243,8 @@ class _Matcher(Masks):
         if regroups(x) and (scores := self._scores(inputs[0], reach - 1)):
             scores.shapes.append(leading)
             return scores
+        if function == "tanh" and (scores := self._scores(inputs[0], reach - 1)):
+            return replace(scores, cap=1.0) if scores.is_product else None
         if function == "where":
             for rest, other, holds in ((inputs[1], inputs[2], True), (inputs[2], inputs[1], False)):
                 if (fill := self._fill(other)) is None or rest.shape != x.shape:
@@ -245,13 +262,11 @@ class _Matcher(Masks):
                     _Operand(other, leading)
                 )
                 return scores
-            if scores.conditions or math.prod(other.shape[-2:]) != 1:
+            if math.prod(other.shape[-2:]) != 1:
                 return None
             if (unscaled := self._unscaled(x))[0] is rest:
-                scores.scale *= unscaled[1]
-                scores.inner = [_Operand(term * unscaled[1], at) for term, at in scores.inner]
-                return scores
-            if not scores.inner and len(scores.shapes) == 1:  # such as a learnt temperature
+                return scores.times(unscaled[1])
+            if scores.is_product and len(scores.shapes) == 1:  # such as a learnt temperature
                 scores.query = x.node.operator(scores.query, other)
                 return scores
         return None

@@ -73,6 +73,8 @@ class Attention(SinglePrecision):
     dropout: float = 0.0
     gain: float = 1.0
     """The factor of the weights that dropout keeps."""
+    cap: float | None = None
+    """If given, the scaled product `x` becomes `cap * tanh(x)`."""
     given: tuple[str, ...] = Operands._fields[:3]
     """Which of the `Operands` the node's inputs are."""
 
@@ -163,7 +165,7 @@ class AttentionGradient(SinglePrecision):
         weights = np.exp(dense.scores - largest) * inverse
         mean = (cotangent * y).sum(-1, keepdims=True)
         slopes = active(weights * (cotangent @ dense.value.swapaxes(2, 3) * dense.kept - mean))
-        products = np.where(dense.seen | hidden.keeps_product, slopes, 0) * self.attention.scale
+        products = np.where(dense.seen | hidden.keeps_product, slopes, 0) * dense.slope
         shares = [
             active(products @ dense.key),
             products.swapaxes(2, 3) @ active(dense.query),
@@ -191,6 +193,10 @@ class _Dense:
             if bound is not None:
                 self.seen = self.seen & compare(keys, bound[:, None, :, None])
         products = self.query @ self.key.swapaxes(2, 3) * attention.scale
+        self.slope: Any = attention.scale
+        if attention.cap is not None:
+            self.slope *= attention.cap * (1 - np.tanh(products) ** 2)
+            products = attention.cap * np.tanh(products)
         bias = np.zeros((), products.dtype) if x.bias is None else x.bias
         unseen = (bias if hidden.keeps_bias else np.zeros_like(bias)) + hidden.fill
         offsets = np.where(self.seen, bias, unseen)

@@ -3,7 +3,7 @@
 from collections.abc import Container
 from dataclasses import replace
 
-from lamina.backends.cpu.kernels.attention.backward import TiledAttentionGradient
+from lamina.backends.cpu.kernels.attention.backward import tiled_gradient
 from lamina.backends.cpu.kernels.attention.forward import TiledAttention
 from lamina.backends.cpu.kernels.conv.channelwise import MAXIMUM, SUM, UNPOOL, ReduceWindow
 from lamina.backends.cpu.kernels.geometry import POINT
@@ -70,8 +70,7 @@ class Selection:
                 return TiledAttention(operator)(*inputs)
             case AttentionGradient(attention):
                 wants_bias = any(self.users[y] for y in node.outputs[3:])
-                shares = TiledAttentionGradient(attention, wants_bias)(*inputs)
-                return (shares * 2)[: len(node.outputs)]  # what stands in for a bias is never read
+                return tiled_gradient(attention, inputs, wants_bias)
             case Convolution(windows, groups):
                 return convolution(context, inputs[0], inputs[1], windows, groups)
             case TransposedConvolution():

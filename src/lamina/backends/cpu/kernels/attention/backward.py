@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from lamina.backends.cpu.builder.buffers import Strided
+from lamina.backends.cpu.builder.buffers import Strided, runtime
 from lamina.backends.cpu.builder.calls import Builder
-from lamina.backends.cpu.codegen.control import Variable, loop, unravel, vectors, when
+from lamina.backends.cpu.codegen.control import loop, unravel, vectors, when
 from lamina.backends.cpu.codegen.language import (
     Index,
     Value,
@@ -18,37 +18,50 @@ from lamina.backends.cpu.codegen.language import (
     zeros,
 )
 from lamina.backends.cpu.kernels.attention.forward import work
-from lamina.backends.cpu.kernels.attention.scores import BY_LENGTH, Head, Panel, Problem
+from lamina.backends.cpu.kernels.attention.scores import BY_LENGTH, Head, Problem
 from lamina.backends.cpu.kernels.attention.tiles import (
     CHUNK,
     Columns,
     Memory,
+    Panel,
     RowAt,
     Rows,
     Scalars,
     Sequences,
     add_weighted_rows,
     clear,
-    dot_products,
+    lane_sum,
     panel_width,
+    products,
     score_tile,
-    spans,
 )
 from lamina.backends.cpu.kernels.elementwise.transcendental import exp_of_negative
 from lamina.backends.cpu.kernels.native import Native
 from lamina.ir.dtypes import FLOAT
 from lamina.ir.primitives.attention import Attention, AttentionGradient, Operands
-from lamina.ir.tensor import Tensor
+from lamina.ir.primitives.movement import full
+from lamina.ir.tensor import Spec, Tensor
 from lamina.rounding import divide_up
+
+FEW_HEADS, PARTS = 8, 4
+"""A batch with fewer heads than this would leave cores idle, so long ones are cut into parts."""
 
 
 def attend_backward(
-    item: Value, problem: Problem, given: tuple[Sequences, ...], shares: Operands
+    item: Value, problem: Problem, given: tuple[Sequences, ...], shares: Operands, parts: Index
 ) -> None:
-    """Each item is one head, so that its sums have one order. `given` are of the forward pass."""
-    sample, number = unravel(item, (0, problem.heads))
-    memory = Memory()
-    sinks = Operands(*(each and each.rows(sample, number) for each in shares))
+    """Each item takes every `parts`-th chunk of one head, and has key-side sums of its own.
+
+    `given` are the cotangent and both results of the forward pass.
+    """
+    sample, number, part = unravel(item, (0, problem.heads, parts))
+    memory, own = Memory(), number * parts + part
+    sinks = Operands(
+        shares.query.rows(sample, number),
+        shares.key.rows(sample, own),
+        shares.value.rows(sample, own),
+        bias=shares.bias and shares.bias.rows(sample, number),
+    )
     gradient = _Gradient(Head(problem, sample, number, memory), memory, sinks)
     for position in loop(0, problem.keys):
         clear(sinks.key(position), problem.size)
@@ -57,7 +70,7 @@ def attend_backward(
         for position in loop(0, 1 if problem.is_bias_by_key else problem.queries):
             for at, count in vectors(problem.keys):
                 (sinks.bias(position) + at).store(zeros(), count)
-    for first in loop(0, problem.queries, CHUNK):
+    for first in loop(part * CHUNK, problem.queries, parts * CHUNK):
         gradient.add_chunk(first, *(each.rows(sample, number) for each in given))
 
 
@@ -68,7 +81,7 @@ class _Gradient:
         self.head, self.problem, self.sinks = head, head.problem, sinks
         self._queries = Rows(memory, CHUNK, self.problem.size)
         self._cotangents = Rows(memory, CHUNK, self.problem.value_size)
-        self._columns = Columns(memory, self.problem.value_size)
+        self._columns = Columns(memory, self.problem.value_size, self.problem.queries)
         self._largest, self._inverses, self._means = (memory.take(CHUNK) for _ in range(3))
         self._slopes, self._bias_slopes = score_tile(memory), score_tile(memory)
 
@@ -85,7 +98,7 @@ class _Gradient:
             skips = head.may_skip and head.hidden_are_negligible(self._largest, self._means)
             for panel in head.panels(skips):
                 top, queries, low, keys = panel
-                dot_products(head.values, low, keys, self._columns[top], queries, self._slopes)
+                self._columns.multiply(panel, head.values, self._slopes)
                 for lane in loop(0, queries, vector_lanes()):
                     self._differentiate(panel, lane)
                 for sink, tile, right in (
@@ -100,13 +113,11 @@ class _Gradient:
     def _pack(self, cotangent: RowAt, result: RowAt, saved: RowAt) -> None:
         head, lanes = self.head, vector_lanes()
         for place in loop(0, divide_up(head.count, lanes) * lanes):
-            position, mean = head.query(place), Variable(zeros())
+            position = head.query(place)
             self._queries.put(place, head.rows.query(position))
             self._cotangents.put(place, cotangent(position))
-            for at, count in spans(self.problem.value_size):
-                factors = (self._cotangents[place] + at).load(), (result(position) + at).load(count)
-                mean.value = fma(*factors, mean.value)
-            self._means[place] = mean.value.folded(Value.__add__)
+            terms = products(cotangent(position), result(position), self.problem.value_size)
+            self._means[place] = lane_sum(terms)
             self._largest[place], self._inverses[place] = saved(position)[0], saved(position)[1]
         for place in head.query_vectors():
             head.columns.put(place, self._queries.__getitem__)
@@ -130,12 +141,12 @@ class _Gradient:
             (head.tile + pair.at).store(weight * gain)
             if_seen = select(pair.seen, slope, 0)
             (self._slopes + pair.at).store(
-                (slope if hidden.keeps_product else if_seen) * problem.scale
+                (slope if hidden.keeps_product else if_seen) * pair.slope
             )
             share = slope if hidden.keeps_bias else if_seen
             if bias and problem.is_bias_by_key:
                 real = select(mask(panel.queries - lane), share, 0)
-                bias(0)[pair.position] += real.folded(Value.__add__)
+                bias(0)[pair.position] += lane_sum(real)
             elif bias:
                 (self._bias_slopes + (pair.position - first) * width).store(share)
         if bias and not problem.is_bias_by_key:
@@ -148,13 +159,19 @@ class _Gradient:
 
 @dataclass(frozen=True)
 class TiledAttentionGradient(Native):
-    """The cotangent of a bias may be as large as the scores, so it is computed only if wanted."""
+    """`AttentionGradient`, with the cotangents of keys and values in `parts` for each head."""
 
     attention: Attention
     wants_bias: bool
+    parts: int
 
     def infer(self, *inputs: Tensor) -> Any:
-        return AttentionGradient(self.attention).infer(*inputs)[: 3 + self.wants_bias]
+        query, key, value, *bias = AttentionGradient(self.attention).infer(*inputs)
+        key, value = (
+            Spec((*shape[:2], shape[2] * self.parts, shape[3]), dtype)
+            for shape, dtype in (key, value)
+        )
+        return [query, key, value, *bias[: self.wants_bias]]
 
     def lower(self, builder: Builder, *arrays: Strided) -> None:
         attention = self.attention
@@ -164,9 +181,24 @@ class TiledAttentionGradient(Native):
         builder.launch(
             attend_backward,
             "attention gradient",
-            query.shape[0] * query.shape[2],
+            key.shape[0] * key.shape[2],
             *work(builder, attention.named(inputs), 5),
             problem=Problem.of(builder, attention, inputs),
             given=tuple(Sequences.of(builder, array) for array in given),
             shares=Operands(*(each and Sequences.of(builder, each) for each in shares)),
+            parts=runtime(self.parts),
         )
+
+
+def tiled_gradient(attention: Attention, inputs: list[Tensor], wants_bias: bool) -> list[Tensor]:
+    """The results of `AttentionGradient`. That of a bias is large, and so zeros unless wanted."""
+    batch, queries, heads, _ = inputs[0].shape
+    is_cut = not wants_bias and heads < FEW_HEADS and queries > PARTS * CHUNK
+    parts = PARTS if is_cut and batch * heads < FEW_HEADS else 1
+    query, key, value, *bias = TiledAttentionGradient(attention, wants_bias, parts)(*inputs)
+    if parts > 1:
+        key, value = (
+            x.reshape(*x.shape[:2], heads, parts, x.shape[3]).sum(3) for x in (key, value)
+        )
+    unread = AttentionGradient(attention).infer(*inputs)[3:]
+    return [query, key, value, *(bias or [full(shape, 0, dtype) for shape, dtype in unread])]

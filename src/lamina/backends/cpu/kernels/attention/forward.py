@@ -16,10 +16,11 @@ from lamina.backends.cpu.codegen.language import (
     vector_lanes,
     zeros,
 )
-from lamina.backends.cpu.kernels.attention.scores import LOWEST, Head, Panel, Problem
+from lamina.backends.cpu.kernels.attention.scores import LOWEST, Head, Problem
 from lamina.backends.cpu.kernels.attention.tiles import (
     CHUNK,
     Memory,
+    Panel,
     RowAt,
     Scalars,
     Sequences,

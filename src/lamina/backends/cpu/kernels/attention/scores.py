@@ -30,16 +30,18 @@ from lamina.backends.cpu.kernels.attention.tiles import (
     CHUNK,
     Columns,
     Memory,
+    Panel,
     RowAt,
     Rows,
     Sequences,
-    dot_products,
+    lane_sum,
     panel_width,
+    products,
     score_tile,
-    spans,
     transpose_rows,
 )
 from lamina.backends.cpu.kernels.elementwise import loops
+from lamina.backends.cpu.kernels.elementwise.transcendental import tanh
 from lamina.ir.dtypes import BOOL, FLOAT, INT
 from lamina.ir.primitives.attention import NOISE_BITS, Attention, Guard, Hidden, Operands
 from lamina.ir.primitives.elementwise import mix_bits
@@ -67,6 +69,7 @@ class Problem(NamedTuple):
     guard: Guard
     dropout: float
     gain: float
+    cap: float | None
     is_bias_by_key: bool
     """Whether there is a bias, which is the same for all queries."""
 
@@ -93,17 +96,9 @@ class Problem(NamedTuple):
             attention.guard,
             attention.dropout,
             attention.gain,
+            attention.cap,
             x.bias is not None and x.bias.shape[2] == 1,
         )
-
-
-class Panel(NamedTuple):
-    """`queries` of a chunk from the place `top` on, and `keys` of a block from `first` on."""
-
-    top: Index
-    queries: Index
-    first: Index
-    keys: Index
 
 
 class Pair(NamedTuple):
@@ -116,10 +111,8 @@ class Pair(NamedTuple):
     seen: Value | bool
     offset: Value | None
     score: Value
-
-
-def _total(vector: Value) -> Value:
-    return vector.folded(Value.__add__)
+    slope: Value | float
+    """The derivative of the score by the product."""
 
 
 class Head:
@@ -142,7 +135,7 @@ class Head:
         self._positions, self._marks, self._ranks = (
             memory.take(BLOCK + 1, POSITION) for _ in range(3)
         )
-        self.columns = Columns(memory, problem.size)
+        self.columns = Columns(memory, problem.size, problem.queries)
         self.keys = Rows(memory, BLOCK, problem.size)
         self.values = Rows(memory, BLOCK, problem.value_size)
         self.tile = score_tile(memory)
@@ -214,8 +207,8 @@ class Head:
             is_shared = as_value(position - start).within(greatest(end - start, 0))
             with when(~(is_shared & x.mask(position)[0] if x.mask else is_shared)):
                 hides.value = literal(1, BOOL)
-                squares.value += _squares(x.key(position), problem.size)
-                poison.value += _squares(x.value(position), problem.value_size)
+                squares.value += products(key := x.key(position), key, problem.size)
+                poison.value += products(value := x.value(position), value, problem.value_size)
         negligible = Variable(literal(1, BOOL))
         with when(hides.value):
             raised = Variable(zeros())
@@ -224,8 +217,10 @@ class Head:
                     for at, count in vectors(problem.keys):
                         bias = (x.bias(self.query(place)) + at).load(count)
                         raised.value += select(bias < 0, 0, bias)
-            norm = abs(problem.scale) * intrinsic("sqrt", _total(squares.value))
-            excess = fma(_total(poison.value), 0.0, _total(raised.value) + UNDERFLOW)
+            norm = abs(problem.scale * (problem.cap or 1)) * intrinsic(
+                "sqrt", lane_sum(squares.value)
+            )
+            excess = fma(lane_sum(poison.value), 0.0, lane_sum(raised.value) + UNDERFLOW)
             for place in self.query_vectors():
                 # By the Cauchy-Schwarz inequality, no product is larger.
                 product = intrinsic("sqrt", self.columns.dot(self.columns, place)) * norm
@@ -259,8 +254,9 @@ class Head:
                         for bound in span(top, top + queries)
                     )
                 with when(low < high):
-                    dot_products(self.keys, low, high - low, self.columns[top], queries, self.tile)
-                    yield Panel(top, queries, low, high - low)
+                    panel = Panel(top, queries, low, high - low)
+                    self.columns.multiply(panel, self.keys, self.tile)
+                    yield panel
 
     def _pack_block(self, skips: Value | bool) -> Any:
         (first, extent), x, count = self.block, self.rows, Variable(0)
@@ -310,10 +306,10 @@ class Head:
                 offset = _either(
                     seen, bias, literal(hidden.fill, FLOAT) if unseen is None else unseen
                 )
-            score = product * self.problem.scale
+            score, slope = _scaled(product, self.problem)
             if offset is not None:
                 score = (score if hidden.keeps_product else select(seen, score, 0)) + offset
-            yield Pair(at, position, seen, offset, score)
+            yield Pair(at, position, seen, offset, score, slope)
 
     def dropout(self, place: Index) -> Callable[[Value], Value | bool]:
         """For a vector of queries, from a key's position to where dropout keeps its weights."""
@@ -332,13 +328,13 @@ class Head:
         return keeps
 
 
+def _scaled(product: Value, problem: Problem) -> tuple[Value, Value | float]:
+    if problem.cap is None:
+        return product * problem.scale, problem.scale
+    bounded = tanh(product * problem.scale)
+    return bounded * problem.cap, fma(-bounded, bounded, 1.0) * (problem.cap * problem.scale)
+
+
 def _either(condition: Any, chosen: Value, otherwise: Value) -> Value:
     lanes = max(x.lanes for x in (condition, chosen, otherwise))
     return select(condition, splat(chosen, lanes), otherwise)
-
-
-def _squares(row: Pointer, size: int) -> Any:
-    total = Variable(zeros())
-    for at, count in spans(size):
-        total.value = fma(part := (row + at).load(count), part, total.value)
-    return total.value

@@ -11,9 +11,12 @@ from lamina.backends.cpu.codegen.control import Variable, dot, loop, vectors, wh
 from lamina.backends.cpu.codegen.language import (
     Index,
     Pointer,
+    Value,
     as_value,
     emitting,
     fma,
+    mask,
+    select,
     transposed,
     vector_lanes,
     zeros,
@@ -59,6 +62,15 @@ class Sequences(NamedTuple):
         return lambda position: first + position * self.strides[1]
 
 
+class Panel(NamedTuple):
+    """`queries` of a chunk from the place `top` on, and `keys` of a block from `first` on."""
+
+    top: Index
+    queries: Index
+    first: Index
+    keys: Index
+
+
 class Memory:
     """Hands out the running thread's working memory."""
 
@@ -92,22 +104,45 @@ class Rows:
 
 
 class Columns:
-    """A chunk's rows of `size` elements, transposed: [panels, size, queries of a panel]."""
+    """A chunk's rows of `size` elements, transposed: [panels, size, queries of a panel].
 
-    def __init__(self, memory: Memory, size: int) -> None:
+    If a head has so few `queries` that they would leave most lanes empty, as in decoding, they
+    are also kept as rows. That depends on the shape alone, so both passes round alike.
+    """
+
+    def __init__(self, memory: Memory, size: int, queries: Index) -> None:
         self.size, self._depth = size, round_up(size, vector_lanes())
         self._start = memory.take(CHUNK * self._depth)
+        self._most_rows = min(4, vector_lanes() // 2)
+        self._rows = Rows(memory, self._most_rows, size)
+        self._are_few = as_value(queries) <= self._most_rows
 
     def __getitem__(self, query: Index) -> Pointer:
-        return (
-            self._start
-            + query // panel_width() * panel_width() * self._depth
-            + (query % panel_width())
-        )
+        lane = query % panel_width()
+        return self._start + (query - lane) * self._depth + lane
 
     def put(self, query: Index, row_at: RowAt) -> None:
         """Pack the vector of queries that begins with `query`."""
         transpose_rows(lambda lane: row_at(query + lane), self.size, self[query])
+        with when(self._are_few):
+            for row in loop(0, self._most_rows):
+                self._rows.put(row, row_at(row))
+
+    def multiply(self, panel: Panel, keys: Rows, sink: Pointer) -> None:
+        """`sink[key][query]` is the dot product of each key and each query of `panel`."""
+        pitch, needed = panel_width(), as_value(divide_up(panel.queries, vector_lanes()))
+        left = Scalars(keys[panel.first], keys.pitch, 1)
+        for width in range(1, PANEL_VECTORS + 1):
+            with when(needed.equals(width) & ~self._are_few):
+                for top, tile in _tiles(left, panel.keys, self.size, self[panel.top], pitch, width):
+                    tile.store(sink + top * pitch, pitch)
+        with when(self._are_few):
+            for query in loop(0, panel.queries):
+                earlier = mask(query)  # later lanes repeat this query, as spare ones must
+                for key in loop(0, panel.keys):
+                    terms = products(keys[panel.first + key], self._rows[query], keys.pitch)
+                    at = sink + key * pitch
+                    at.store(select(earlier, at.load(), lane_sum(terms)))
 
     def dot(self, other: "Columns", query: Index) -> Any:
         """The dot product with `other`, for each lane of a vector of queries."""
@@ -124,6 +159,18 @@ def spans(size: int) -> Iterator[tuple[Index, int]]:
         yield from vectors(size)
     else:
         yield from ((at, min(lanes, size - at)) for at in range(0, size, lanes))
+
+
+def products(a: Pointer, b: Pointer, size: int) -> Any:
+    """A vector whose lanes add up to the dot product of two rows."""
+    total = Variable(zeros())
+    for at, count in spans(size):
+        total.value = fma((a + at).load(count), (b + at).load(count), total.value)
+    return total.value
+
+
+def lane_sum(vector: Value) -> Value:
+    return vector.folded(Value.__add__)
 
 
 def clear(row: Pointer, size: int) -> None:
@@ -163,17 +210,6 @@ def _tiles(
 
 def score_tile(memory: Memory) -> Pointer:
     return memory.take((BLOCK + MOST_ROWS) * panel_width())
-
-
-def dot_products(
-    keys: Rows, first: Index, count: Index, panel: Pointer, queries: Index, sink: Pointer
-) -> None:
-    """`sink[key][query]` is the product of each of `count` keys with each query of a panel."""
-    left, pitch = Scalars(keys[first], keys.pitch, 1), panel_width()
-    for width in range(1, PANEL_VECTORS + 1):
-        with when(as_value(divide_up(queries, vector_lanes())).equals(width)):
-            for top, tile in _tiles(left, count, keys.size, panel, pitch, width):
-                tile.store(sink + top * pitch, pitch)
 
 
 def add_weighted_rows(
