@@ -98,7 +98,7 @@ def logsumexp(x: Tensor, axis: Axes = -1, *, keepdims: bool = False) -> Tensor:
 def one_hot(indices: Tensor, classes: int) -> Tensor:
     """Floats with a new last axis of `classes`: 1 at each index, and 0 elsewhere."""
     classes = whole(classes, "classes")
-    checked = checked_range(index_array(indices), range(classes), f"{classes} classes")
+    checked = checked_range(index_array(indices), 0, classes, f"{classes} classes")
     return as_float(expand_dims(as_tensor(checked), -1) == Iota((classes,))())
 
 

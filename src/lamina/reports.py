@@ -13,6 +13,7 @@ from lamina.backends import cpu
 from lamina.backends.cpu.execute.plan import Plan
 from lamina.ir import dtypes
 from lamina.ir.context import Mode, Origin, Phase
+from lamina.ir.extents import Scope, present
 from lamina.ir.graph import Graph
 from lamina.ir.options import whole
 from lamina.ir.primitives.effects import Assign
@@ -20,7 +21,7 @@ from lamina.nn import inputs, tracing
 from lamina.nn.gradients import forward_backward_graph
 from lamina.nn.layer import Layer, layers_of, require_layer
 from lamina.nn.record import held_parameters, record_of
-from lamina.tables import Activity
+from lamina.tables import Activity, Structure
 
 
 class Kernel(NamedTuple):
@@ -98,7 +99,7 @@ def explain(model: Layer, x: Activity, backward: bool = False) -> Explanation:
     plan, _ = _compiled(model, x, backward)
     return Explanation(
         [
-            Kernel(entry.description, entry.origins, entry.flops * entry.repeats)
+            Kernel(entry.description, entry.origins, present(entry.flops * entry.repeats))
             for entry in plan.entries
         ],
         sum(held.parameter.storage.nbytes for held in held_parameters(model).values()),
@@ -136,7 +137,7 @@ def timed(plan: Plan, given: Sequence[np.ndarray], repeats: int) -> list[Kernel]
         Kernel(
             entry.description,
             entry.origins,
-            entry.flops * entry.repeats,
+            present(entry.flops * entry.repeats),
             int(statistics.median(times)),
         )
         for entry, *times in zip(plan.entries, *runs, strict=True)
@@ -147,15 +148,24 @@ def _compiled(model: Layer, x: Activity, backward: bool) -> tuple[Plan, list[np.
     """A plan that assigns no parameter, and the arrays to run it on."""
     leaves, structure = inputs.flatten(x)
     arrays = [dtypes.canonical_array(leaf) for leaf in leaves]
-    x, mode = structure.fill(arrays), Mode.TRAINING if backward else Mode.INFERENCE
-    graph = tracing.trace(require_layer(model), x, mode)
+    model, mode = require_layer(model), Mode.TRAINING if backward else Mode.INFERENCE
     if backward:
-        cotangents = [np.ones(*output.spec) for output in graph.outputs]
-        graph = forward_backward_graph(model, x, graph.output_structure.fill(cotangents), mode)
-        arrays += cotangents
-    else:
-        graph = backends.prepare(graph)
+        graph = tracing.trace(model, structure.fill(arrays), mode)
+        arrays += [np.ones(*output.spec) for output in graph.outputs]
+        structure = Structure(dict, ("x", "y"), (structure, graph.output_structure))
+
+    def make(is_symbolic: bool) -> tuple[Plan, list[np.ndarray]]:
+        with Scope() as scope:
+            x = structure.fill(tracing.examples(scope, arrays, is_symbolic))
+            if backward:
+                return _plan(forward_backward_graph(model, x["x"], x["y"], mode), arrays)
+            return _plan(backends.prepare(tracing.trace(model, x, mode)), arrays)
+
+    return tracing.with_symbols(make)
+
+
+def _plan(graph: Graph, arrays: list[np.ndarray]) -> tuple[Plan, list[np.ndarray]]:
     checks = [effect for effect in graph.effects if not isinstance(effect.node.operator, Assign)]
-    graph, noisy = backends.primitive_form(Graph(graph.inputs, graph.outputs, checks, mode))
+    graph, noisy = backends.primitive_form(Graph(graph.inputs, graph.outputs, checks, graph.mode))
     key = [np.zeros((), dtypes.INT)] if noisy else []
     return cpu.compile_graph(graph, backends.Workspace()), arrays + key

@@ -13,7 +13,7 @@ SCRIPT = """
 import numpy as np
 from lamina.backends.cpu import Workspace, target
 from lamina.backends.cpu.builder import buffers, calls
-from lamina.backends.cpu.execute import plan
+from lamina.backends.cpu.execute import plan, template
 from lamina.ir import Spec
 
 def stray(item, x, spare, y):
@@ -22,7 +22,8 @@ def stray(item, x, spare, y):
 spec, builder = Spec((3,), np.dtype("f")), calls.Builder(target.current(), [], 4)
 x, y = (buffers.Strided.over(buffers.Buffer(12, slot), *spec).address for slot in (2, 3))
 builder.launch(stray, "", 1, 1, x=x, y=y, spare=buffers.Strided.empty(*spec).address)
-print(plan.Plan(builder.entries, 4, [spec], [], Workspace())(np.ones(3, "f"))[0][0])
+table = template.Template(builder.entries, 4, [spec])
+print(plan.Plan(table, [], Workspace())(np.ones(3, "f"))[0][0])
 """
 CRASHED = (-signal.SIGSEGV, -getattr(signal, "SIGBUS", 0))
 

@@ -10,7 +10,7 @@ import lamina as lm
 from lamina import backends
 from lamina.backends.cpu import compiler, target
 from lamina.backends.cpu.builder import calls
-from lamina.backends.cpu.execute import plan, threads
+from lamina.backends.cpu.execute import template, threads
 from lamina.backends.cpu.kernels.conv.winograd import choice
 from lamina.backends.cpu.kernels.gemm import pairs
 from lamina.backends.cpu.kernels.gemm.sparse import convolution as sparse
@@ -61,7 +61,7 @@ def without_widening():
 
 def finely_cut():
     """Small graphs are shared among threads as large ones are."""
-    return replaced((calls, "ITEM_CYCLES", 100), (plan, "WAKING_CYCLES", 0))
+    return replaced((calls, "ITEM_CYCLES", 100), (template, "WAKING_CYCLES", 0))
 
 
 def on_cores(count):

@@ -8,11 +8,12 @@ from lamina.ir.primitives import convolution, indexing, movement, pooling
 from lamina.ir.primitives.elementwise import Cast, Elementwise
 from lamina.ir.primitives.matmul import MatMul
 from lamina.ir.primitives.reduction import Reduce
+from lamina.ir.primitives.regions import Span
 from lamina.ir.primitives.windows import Window
 
 WINDOWS = (Window(3, before=1, after=1),) * 2
 CUBE, IMAGES = (3, 3, 3), (3, 3, 3, 3)
-REGION = (range(3), range(2, -1, -1), range(1, 3))
+REGION = (Span(0, 3), Span(2, 3, -1), Span(1, 2))
 CASES = [
     (Elementwise("add"), [(3, 1, 3), (3, 3)]),
     (Cast(np.dtype(np.float64)), [CUBE]),

@@ -120,12 +120,12 @@ def test_the_numpy_back_end_keeps_float64():
     np.testing.assert_array_equal(result, np.tanh(np.float64(X)), strict=True)
 
 
-def test_forward_runs_once_per_shape_and_mode():
+def test_forward_runs_once_per_mode():
     layer = times(2)
     for _ in range(2):
         layer(X), layer(X + 1), layer(X[:2]), layer(X, mode=lm.Mode.TRAINING)
         times(3)  # changes to other layers do not count
-    assert len(layer.traces) == 3
+    assert len(layer.traces) == 2
 
 
 def test_setting_an_attribute_reaches_every_model_that_holds_the_layer():

@@ -19,6 +19,7 @@ from lamina.backends.numpy import NumpyInterpreter
 from lamina.errors import ArgumentError
 from lamina.ir import context, dtypes, passes, pipeline
 from lamina.ir.attention.fusion import fuse_attention
+from lamina.ir.extents import Binder, Scope
 from lamina.ir.folding import fold_batch_norm, pool_first
 from lamina.ir.graph import Graph
 from lamina.ir.parameter import Parameter
@@ -114,6 +115,23 @@ def shortcut(
         return declined
     finish = operator.itemgetter(0) if structure == tables.LEAF else structure.fill
     return shortcut_for(executable, x, tokens, tests, finish)
+
+
+class Family:
+    """The shapes for which all guards of `scope` hold. `executable` was compiled within it."""
+
+    def __init__(self, scope: Scope, executable: Executable) -> None:
+        self._is_noisy = isinstance(executable, Noisy)
+        self._first = executable.executable if isinstance(executable, Noisy) else executable
+        unknowns = self._first.template.unknowns if isinstance(self._first, Plan) else []
+        self.binder = Binder(scope, unknowns)
+
+    def executable(self, given: list[int]) -> Executable | None:
+        """The one for inputs with the extents `given`, if they belong to the family."""
+        if (binding := self.binder(given)) is None:
+            return None
+        bound = self._first.bound(binding) if isinstance(self._first, Plan) else self._first
+        return Noisy(bound) if self._is_noisy else bound
 
 
 class Noisy:

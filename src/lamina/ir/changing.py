@@ -12,6 +12,7 @@ from contextvars import ContextVar
 
 import numpy as np
 
+from lamina.ir.extents import formula
 from lamina.ir.graph import Graph, Node, Operator
 from lamina.ir.parameter import Parameter
 from lamina.ir.primitives.elementwise import cast
@@ -92,14 +93,12 @@ def signature(graph: Graph) -> object:
         for n in graph.nodes
     ]
     ends = [[*map(numbers.get, each)] for each in (graph.inputs, graph.outputs, graph.effects)]
-    return nodes, [y.spec for y in numbers], ends, graph.mode
+    return nodes, [formula(y.spec) for y in numbers], ends, graph.mode
 
 
 def _by_value(operator: Operator) -> object:
     kind = type(operator)
     if not kind.__module__.startswith("lamina."):
         return object()  # a user's `expand` is yet to run, and may read anything
-    if kind.__eq__ is not object.__eq__:
-        return operator
     options = vars(operator).items()
-    return kind, {name: signature(x) if isinstance(x, Graph) else x for name, x in options}
+    return kind, {name: signature(x) if isinstance(x, Graph) else formula(x) for name, x in options}

@@ -13,6 +13,7 @@ from lamina import tables
 from lamina.errors import TraceError
 from lamina.ir import context
 from lamina.ir.context import Mode
+from lamina.ir.extents import unify
 from lamina.ir.tensor import Spec, Tensor
 from lamina.tables import LEAF, Activity, Structure
 
@@ -225,7 +226,6 @@ class Graph:
     def rewrite(self, rule: Rule) -> Graph:
         """The graph with `rule` applied to each node. New nodes inherit the old one's origin."""
         new: dict[Tensor, Tensor] = {}
-        # Every pass of every new shape runs this loop, so single outputs get a fast path.
         find, origin = new.__getitem__, _NOWHERE
         with context.setting(context.mode, self.mode), context.setting(context.origin, origin):
             for node in self.nodes:
@@ -235,11 +235,11 @@ class Graph:
                 result = rule(node, inputs)
                 if result is None:
                     result = node.on(inputs)
-                if type(result) is Tensor:
-                    (output,) = node.outputs
-                    new[output] = result
-                else:
-                    new.update(zip(node.outputs, tables.flatten(result)[0], strict=True))
+                results = (result,) if type(result) is Tensor else tables.flatten(result)[0]
+                for output, tensor in zip(node.outputs, results, strict=True):
+                    new[output] = tensor
+                    if tensor.shape is not output.shape:
+                        unify(tensor.shape, output.shape)
         if all(map(is_, new, new.values())):
             return self
         graph = Graph.__new__(Graph)  # its tables keep their structure

@@ -6,22 +6,22 @@ from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 from lamina.errors import ArgumentError, AssignmentError
+from lamina.ir.extents import as_extent
 
 Pair: TypeAlias = int | tuple[int, int]
 """(height, width), or one number for both."""
 
 
 def is_whole(value: Any, least: float = -math.inf) -> bool:
-    return (
-        isinstance(value, numbers.Integral) and not isinstance(value, bool) and least <= int(value)
-    )
+    is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    return is_integer and (least == -math.inf or bool(least <= value))
 
 
 def whole(value: Any, option: str, least: float = 1) -> int:
     if not is_whole(value, least):
         bound = f" of {least} or more" if math.isfinite(least) else ""
         raise ArgumentError(f"{option} must be a whole number{bound}, not {value!r}")
-    return int(value)
+    return as_extent(value)
 
 
 def integer(value: Any, option: str) -> int:

@@ -7,6 +7,7 @@ from typing import Any
 from lamina.errors import located
 from lamina.ir import changing, composite, context, dtypes
 from lamina.ir.composite import Composite, Effects
+from lamina.ir.extents import present, structural
 from lamina.ir.graph import Graph, Node, Operator, Rule
 from lamina.ir.parameter import Parameter
 from lamina.ir.primitives.effects import Assign
@@ -80,7 +81,8 @@ def simplify(graph: Graph, optimize: bool = True) -> Graph:
             known[key] = result
         return result
 
-    return graph.rewrite(rule)
+    with structural():
+        return graph.rewrite(rule)
 
 
 def _concatenated(total: Tensor, pieces: dict[Tensor, list[Tensor]]) -> Tensor:
@@ -97,7 +99,7 @@ def _concatenated(total: Tensor, pieces: dict[Tensor, list[Tensor]]) -> Tensor:
         return total
     pieces[total] = terms
     for axis in range(total.ndim):
-        order = sorted(range(len(terms)), key=lambda index: regions[index][axis].start)
+        order = sorted(range(len(terms)), key=lambda index: present(regions[index][axis].start))
         parts, join = [terms[index].node.inputs[0] for index in order], Concatenate(axis)
         if join.regions(*parts) == [regions[index] for index in order] and (
             sum(part.size for part in parts) == total.size

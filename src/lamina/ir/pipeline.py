@@ -13,6 +13,7 @@ from lamina import tables
 from lamina.errors import ArgumentError, LaminaError, StateError
 from lamina.ir import context
 from lamina.ir.composite import Composite
+from lamina.ir.extents import structural
 from lamina.ir.graph import Graph, Node, ancestry
 from lamina.ir.primitives.host import HostCall
 from lamina.ir.primitives.leaves import Input
@@ -36,15 +37,21 @@ def skip(graph: Graph, *_: object) -> Graph:
 
 def run(passes: Sequence[Pass], graph: Graph, *arguments: object) -> Graph:
     """`graph` after each of `passes`, which also get the `arguments`."""
-    verifier = Verifier(graph) if os.environ.get("LAMINA_CHECK") in ("1", "graphs") else None
+    with structural():  # looking at the graph must not pin its extents
+        verifier = Verifier(graph) if is_verifying() else None
     printed = _printed()
     for each in passes:
         graph = each.run(graph, *arguments)
-        if each.name in printed or "all" in printed:
-            print(f"# after {each.name}\n{graph}\n", file=sys.stderr)
-        if verifier:
-            verifier.check(graph, f"after the pass {each.name!r}")
+        with structural():
+            if each.name in printed or "all" in printed:
+                print(f"# after {each.name}\n{graph}\n", file=sys.stderr)
+            if verifier:
+                verifier.check(graph, f"after the pass {each.name!r}")
     return graph
+
+
+def is_verifying() -> bool:
+    return os.environ.get("LAMINA_CHECK") in ("1", "graphs")
 
 
 def _printed() -> list[str]:

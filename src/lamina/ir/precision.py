@@ -21,12 +21,13 @@ from lamina.ir.composites.sequences import Rearranged
 from lamina.ir.composites.tables import ConcatTable, Identity, JoinTable, SelectTable
 from lamina.ir.context import Phase
 from lamina.ir.dtypes import DOUBLE, FLOAT, DType, carried
+from lamina.ir.extents import same
 from lamina.ir.graph import Graph, Node, Operator
 from lamina.ir.passes import expand
 from lamina.ir.primitives.elementwise import FUNCTIONS, Cast, Domain, Elementwise, cast
 from lamina.ir.primitives.host import GeneralModule
 from lamina.ir.primitives.indexing import Gather, ScatterAdd
-from lamina.ir.primitives.leaves import Constant, Float64Input, Input, Iota, Read
+from lamina.ir.primitives.leaves import Constant, Float64Input, Input, Iota, Number, Read
 from lamina.ir.primitives.movement import Concatenate, Pad, Slice, View
 from lamina.ir.primitives.pooling import MaxPool, SumPool
 from lamina.ir.primitives.reduction import Reduce
@@ -86,7 +87,7 @@ def needs_digits(x: Tensor, nodes: Sequence[Node]) -> bool:
     for node in nodes:
         if not scaled.isdisjoint(node.inputs):
             function = _function(node)
-            is_by_constant = any(type(y.node.operator) is Constant for y in node.inputs)
+            is_by_constant = any(type(y.node.operator) in (Constant, Number) for y in node.inputs)
             if function in (*_DISCONTINUOUS, "subtract") or (function == "add" and is_by_constant):
                 return True
             if is_by_constant or isinstance(node.operator, (*_MOVES, *_TABLE_OPERATORS)):
@@ -149,7 +150,7 @@ class _Widening:
         if isinstance(operator, SoftMax | LogSoftMax) and operands[0].kind is Kind.EXACT:
             x = operands[0].wide  # only its differences count
             return operator(cast(x - StopGradient()(x.max(operator.axis, keepdims=True)), FLOAT))
-        if isinstance(operator, Input | Read | Constant | Iota):
+        if isinstance(operator, Input | Read | Constant | Number | Iota):
             result = self._leaf(node)
         elif isinstance(operator, Cast):
             result = _converted(node, operator.dtype, operands[0])
@@ -188,6 +189,9 @@ class _Widening:
             narrow, twin = Cast(FLOAT)(given), Cast(DOUBLE)(given)
             self.inputs[narrow] = given
             return _Operand(narrow, Kind.EXACT, twin)
+        if isinstance(operator, Number):
+            twin = Number(operator.value, DOUBLE)() if x.dtype == FLOAT else None
+            return _Operand(x, Kind.CONSTANT, twin)
         if not isinstance(operator, Constant):
             return _Operand(x, Kind.CONSTANT if isinstance(operator, Iota) else Kind.STORED)
         is_data = self.constants_are_data and x.ndim and _loses_digits(operator.evaluate())
@@ -245,7 +249,7 @@ def _result_kind(node: Node, operands: list[_Operand]) -> Kind:
     if not kinds.isdisjoint((Kind.ROUNDED, Kind.MIXED)):
         return Kind.MIXED
     if _function(node) in ("multiply", "divide"):  # a mask or a count only scales float32 data
-        filling = {x.kind for x in operands if x.narrow.shape == shape}
+        filling = {x.kind for x in operands if same(x.narrow.shape, shape)}
         return Kind.MIXED if filling == {Kind.STORED} else Kind.EXACT
     return Kind.EXACT
 
@@ -266,7 +270,7 @@ def _reads_twins(node: Node, kind: Kind, operands: list[_Operand]) -> bool:
     if Kind.MIXED in kinds:
         return not kinds.isdisjoint((Kind.CONSTANT, Kind.EXACT))
     # The other operand is rounded. If it is the exact one, rounded, the two must compare equal.
-    filling = {x.kind for x in operands if x.narrow.shape == node.outputs[0].shape}
+    filling = {x.kind for x in operands if same(x.narrow.shape, node.outputs[0].shape)}
     return function == "subtract" and Kind.EXACT in filling
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from lamina.errors import ShapeError, TraceError
 from lamina.ir.dtypes import DType
+from lamina.ir.extents import Extent, simplified
 
 if TYPE_CHECKING:
     from lamina.ir.graph import Node
@@ -78,6 +79,10 @@ class Tensor:
             self.size: int = spec.size
             return
         self.size = math.prod(self.shape)
+        if Extent in map(type, self.shape):
+            # An empty tensor has a plain 0 in its shape, so that passes need no guard to find it.
+            self.shape = simplified(tuple([extent or 0 for extent in self.shape]))
+            self.size = simplified(self.size)
         if len(self.shape) > HIGHEST_RANK:
             raise ShapeError(f"a tensor has {self.ndim} axes, and the limit is {HIGHEST_RANK}")
         if (self.size or math.prod(filter(None, self.shape))) > MOST_ELEMENTS:

@@ -19,6 +19,7 @@ from lamina.ir import context, dtypes
 from lamina.ir.collection import graphs_collected
 from lamina.ir.composites.tables import ConcatTable
 from lamina.ir.context import Mode
+from lamina.ir.extents import pinned
 from lamina.ir.options import is_built_in, is_whole, real
 from lamina.ir.parameter import Parameter
 from lamina.ir.primitives.leaves import as_tensor
@@ -111,7 +112,7 @@ class Layer(BaseLayer):
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in vars(self):
             self._require_attribute(name)
-        super().__setattr__(name, value)
+        super().__setattr__(name, pinned(value))  # it outlives the trace, so it is one number
         self._record.revise()
 
     def _require_attribute(self, name: str) -> None:

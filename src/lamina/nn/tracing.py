@@ -5,28 +5,33 @@ from __future__ import annotations
 import itertools
 import os
 import traceback
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import numpy as np
 
 from lamina import errors, frames, memory, tables
 from lamina.backends import Workspace, compile_graph, prepare
 from lamina.errors import ArgumentError, LaminaError, ShapeError, StateError, TraceError, located
-from lamina.ir import context, dtypes
+from lamina.ir import context, dtypes, pipeline
 from lamina.ir.context import Mode, Origin
+from lamina.ir.extents import Scope, pinned, symbols_for
 from lamina.ir.graph import Graph
 from lamina.ir.parameter import Parameter
 from lamina.ir.primitives.effects import Assign
 from lamina.ir.primitives.leaves import Input, as_tensor
-from lamina.ir.tensor import Spec, Tensor
+from lamina.ir.tensor import Shape, Spec, Tensor
 from lamina.nn import inputs, locking, state
 from lamina.nn.names import Pairing
 from lamina.nn.parameters import Regularizer, Reuse
 from lamina.nn.record import BaseLayer, Record, check_layer, held_parameters, record_of, walk
 from lamina.tables import Activity
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -218,14 +223,57 @@ def tensors_of(activity: Activity) -> Activity:
     return structure.fill(map(as_tensor, leaves))
 
 
+@dataclass(frozen=True, eq=False)
+class Example:
+    """Stands for `array` while a program is traced. Its shape holds symbols."""
+
+    array: np.ndarray
+    shape: Shape
+
+    @property
+    def dtype(self) -> dtypes.DType:
+        return self.array.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        pinned(self.shape)
+        return np.array(self.array, dtype, copy=copy)
+
+
+def examples(scope: Scope, arrays: list[np.ndarray], is_symbolic: bool) -> Sequence[object]:
+    """What to trace on, for a program that serves the shapes that `scope` will allow."""
+    shapes = tuple([symbols_for(scope, array.shape) for array in arrays])
+    if is_symbolic:
+        return [*map(Example, arrays, shapes)]
+    pinned(shapes)
+    return arrays
+
+
+def with_symbols(make: Callable[[bool], T]) -> T:
+    """`make(True)`, or else `make(False)`: some code, such as `json`, takes nothing but an int."""
+    try:
+        return make(True)
+    except (StateError, MemoryError):
+        raise
+    except Exception as error:
+        failure = traceback.format_exception(error) if pipeline.is_verifying() else None
+    made = make(False)
+    if failure:
+        warnings.warn(f"a trace fails on symbols alone:\n{''.join(failure)}", stacklevel=1)
+    return made
+
+
 def placeholders(example: Activity) -> Activity:
     """An `Input` for each array of `example`."""
     leaves, structure = inputs.flatten(example)
-    arrays = [x if isinstance(x, Tensor) else dtypes.numeric_array(x) for x in leaves]
+    arrays = [x if isinstance(x, Tensor | Example) else dtypes.numeric_array(x) for x in leaves]
     tensors = [Input(array.shape, array.dtype)() for array in arrays]
     if (current := active.get()) is None:
         return structure.fill(tensors)
-    pairs = zip(tensors, arrays, strict=True)
+    pairs = zip(tensors, [x.array if isinstance(x, Example) else x for x in arrays], strict=True)
     current.examples.update((x, array) for x, array in pairs if isinstance(array, np.ndarray))
     return current.names.unlabelled(tensors, structure)
 

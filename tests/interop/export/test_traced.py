@@ -61,11 +61,12 @@ def test_functions(function, exported, normal):
 
 def test_primitives_that_layers_do_not_record(exported, normal):
     from lamina.ir.primitives import indexing, movement, pooling, windows
+    from lamina.ir.primitives.regions import Span
 
     def primitives(x):
         window = windows.Window(2, 2, 1, 2, 1)
         spaced = movement.Pad(
-            (range(len(x)), range(3), range(6, 0, -2), range(1, 3)), (len(x), 3, 8, 4)
+            (Span(0, x.shape[0]), Span(0, 3), Span(6, 3, -2), Span(1, 2)), (x.shape[0], 3, 8, 4)
         )
         return [
             spaced(x),

@@ -4,7 +4,9 @@ from dataclasses import dataclass, field
 
 from lamina.backends.cpu import target
 from lamina.backends.cpu.codegen import jit
-from lamina.backends.cpu.execute.plan import Plan, Prepared, Workspace
+from lamina.backends.cpu.execute.plan import Plan, Prepared
+from lamina.backends.cpu.execute.template import Template
+from lamina.backends.cpu.execute.workspace import Workspace
 from lamina.backends.cpu.lower.lowering import lower
 from lamina.backends.cpu.passes.hoisting import fixed_tensors, hoist
 from lamina.backends.cpu.passes.layout import choose_layouts, materialize_parts
@@ -12,6 +14,7 @@ from lamina.backends.cpu.passes.recomputation import recompute
 from lamina.backends.cpu.passes.slicing import slice_chains
 from lamina.backends.cpu.selection.rule import Selection
 from lamina.ir import pipeline
+from lamina.ir.extents import structural
 from lamina.ir.graph import Graph
 from lamina.ir.pipeline import Pass, skip
 from lamina.ir.primitives.leaves import Read
@@ -29,9 +32,11 @@ class Compilation:
 
     def assemble(self, graph: Graph) -> Plan:
         """Fuse and lower a graph that has been through the passes."""
-        builder = lower(graph, self.target, self.fixed_extents, self.workspace)
+        builder = lower(graph, self.target, self.fixed_extents)
         results = [tensor.spec for tensor in graph.outputs]
-        return Plan(builder.entries, builder.slots, results, self.prepared, self.workspace)
+        return Plan(
+            Template(builder.entries, builder.slots, results), self.prepared, self.workspace
+        )
 
 
 def _select(graph: Graph, unit: Compilation) -> Graph:
@@ -65,5 +70,5 @@ def compile_graph(graph: Graph, workspace: Workspace) -> Plan:
     """The plan for a graph of primitives."""
     shapes = [n.operator.parameter.shape for n in graph.nodes if isinstance(n.operator, Read)]
     unit = Compilation(target.current(), workspace, {n for shape in shapes for n in shape})
-    with jit.lock:
+    with jit.lock, structural():
         return unit.assemble(pipeline.run(PASSES, graph, unit))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import llvmlite.binding as llvm
 
 from lamina.errors import ArgumentError
+from lamina.ir.extents import may_exceed
 
 
 class Target(NamedTuple):
@@ -34,7 +35,7 @@ class Target(NamedTuple):
 
     def narrowed(self, channels: int) -> "Target":
         """With half-width vectors if those hold all `channels`: they cost less, and waste less."""
-        return self._replace(lanes=8) if channels <= 8 < self.lanes else self
+        return self._replace(lanes=8) if self.lanes > 8 and not may_exceed(channels, 8) else self
 
 
 TARGETS = {

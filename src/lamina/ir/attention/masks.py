@@ -13,6 +13,7 @@ from lamina.ir.composites.basic import StopGradient
 from lamina.ir.primitives.elementwise import Cast, Elementwise, apply, where
 from lamina.ir.primitives.leaves import Constant, Iota, constant
 from lamina.ir.primitives.movement import Broadcast, Reshape, Slice, broadcast, reshape
+from lamina.ir.primitives.regions import Span
 from lamina.ir.tensor import Shape, Tensor
 
 REACH = 12
@@ -164,7 +165,7 @@ class Masks:
         if isinstance(source, Constant):
             return _constant_spans(source.evaluate() == holds)
         if isinstance(source, Slice) and source.region[-1].step == 1:
-            rows, first = Slice((*source.region[:-1], range(1))), source.region[-1].start
+            rows, first = Slice((*source.region[:-1], Span(0, 1))), source.region[-1].start
             whole = self._spans(inputs[0], holds) or []
             column = (*inputs[0].shape[:-1], 1)
             return [Limit(kind, rows(broadcast(bound, column)) - first) for kind, bound in whole]

@@ -129,7 +129,7 @@ class ReshapeSamples(Composite):
         shape = tuple(size // known if extent == -1 else extent for extent in self.shape)
         if math.prod(shape) != size:
             raise ShapeError(f"the samples of shape {x.shape} cannot be reshaped to {self.shape}")
-        return x.reshape(len(x), *shape)
+        return x.reshape(x.shape[0], *shape)
 
 
 def _sample_size(x: Tensor) -> int:

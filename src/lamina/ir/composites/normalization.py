@@ -13,7 +13,8 @@ from lamina.ir.composites.spatial import Channelwise, Spatial
 from lamina.ir.options import real, whole
 from lamina.ir.primitives.elementwise import apply, as_float, cast, narrowed
 from lamina.ir.primitives.leaves import Read
-from lamina.ir.primitives.movement import Concatenate, Slice, along, broadcast, full
+from lamina.ir.primitives.movement import Concatenate, Slice, broadcast, full
+from lamina.ir.primitives.regions import Span, along
 from lamina.ir.tensor import Tensor
 
 
@@ -231,7 +232,7 @@ class NeighbourSum(Composite):
         before, after = (full((*x.shape[:-1], cells), 0, x.dtype) for cells in reaches)
         wide = Concatenate(x.ndim - 1)(before, x, after)
         shifts = range(sum(reaches) + 1)
-        regions = (along(x.shape, x.ndim - 1, range(at, at + x.shape[-1])) for at in shifts)
+        regions = (along(x.shape, x.ndim - 1, Span(at, x.shape[-1])) for at in shifts)
         shifted: list[Tensor] = [Slice(region)(wide) for region in regions]
         return functools.reduce(Tensor.__add__, shifted)
 

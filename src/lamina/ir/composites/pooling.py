@@ -11,9 +11,10 @@ import numpy as np
 from lamina.ir import dtypes
 from lamina.ir.composite import Composite
 from lamina.ir.primitives.elementwise import cast, where
-from lamina.ir.primitives.movement import Concatenate, Slice, along, full
+from lamina.ir.primitives.movement import Concatenate, Slice, full
 from lamina.ir.primitives.pooling import MaxPool, SumPool
 from lamina.ir.primitives.reduction import neutral
+from lamina.ir.primitives.regions import Span, along
 from lamina.ir.primitives.windows import Window, Windows, slid_shape
 from lamina.ir.tensor import Shape, Spec, Tensor
 
@@ -33,7 +34,9 @@ class WindowFold(Composite):
         for axis in (2, 1):  # in this order, the first maximum takes the gradient
             window, x = self.windows[axis - 1], self._padded(x, axis)
             cells = [window.cells(tap, shape[axis]) for tap in range(window.size)]
-            x, *others = [Slice(along(x.shape, axis, range(x.shape[axis])[at]))(x) for at in cells]
+            x, *others = [
+                Slice(along(x.shape, axis, Span.of(x.shape[axis], at)))(x) for at in cells
+            ]
             for seen in others:
                 x = x + seen if self.function == "add" else where((seen <= x) | (x != x), x, seen)
         return x

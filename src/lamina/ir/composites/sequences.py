@@ -11,7 +11,8 @@ from lamina.ir.options import is_whole
 from lamina.ir.primitives.elementwise import apply, cast, where
 from lamina.ir.primitives.indexing import Gather
 from lamina.ir.primitives.leaves import Iota
-from lamina.ir.primitives.movement import Slice, along, full
+from lamina.ir.primitives.movement import Slice, full
+from lamina.ir.primitives.regions import Span, along
 from lamina.ir.tensor import Shape, Tensor
 
 
@@ -96,7 +97,7 @@ class SequenceReverse(OverTime):
     def expand(self, data: Tensor, lengths: Tensor | None = None) -> Any:
         time, batch = self.extents(data.shape)
         if lengths is None:
-            return Slice(along(data.shape, self.axis, range(time)[::-1]))(data)
+            return Slice(along(data.shape, self.axis, Span(time - 1, time, -1)))(data)
         steps, ends = _grid(checked_lengths(lengths, time, batch), time, self.axis)
         rows = Iota(ends.shape)()
         mirror = self.places(data, where(steps < ends, ends - 1 - steps, steps), rows).reshape(
@@ -140,5 +141,5 @@ class Chunks(Composite):
 
     def expand(self, x: Tensor) -> list[Tensor]:
         size = x.shape[-1] // self.count
-        spans = (range(index * size, (index + 1) * size) for index in range(self.count))
+        spans = (Span(index * size, size) for index in range(self.count))
         return [Slice(along(x.shape, x.ndim - 1, span))(x) for span in spans]

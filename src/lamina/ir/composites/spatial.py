@@ -17,7 +17,8 @@ from lamina.ir.functions.shapes import moveaxis, stack
 from lamina.ir.options import whole
 from lamina.ir.primitives.convolution import Convolution, TransposedConvolution
 from lamina.ir.primitives.elementwise import apply, as_float
-from lamina.ir.primitives.movement import Pad, along, inverse, pad, transpose
+from lamina.ir.primitives.movement import Pad, inverse, pad, transpose
+from lamina.ir.primitives.regions import Span, along
 from lamina.ir.primitives.windows import Window, Windows
 from lamina.ir.tensor import Shape, Tensor
 
@@ -191,9 +192,9 @@ class Filter(_Sliding):
         # Before any reshape, so that a back end can store the parameter in this order.
         weight = transpose(as_float(weight), (*range(2, weight.ndim), 1, 0))
         if self.dimensions == 1:
-            x, weight = x.reshape(len(x), 1, *x.shape[1:]), weight.reshape(1, *weight.shape)
+            x, weight = x.reshape(x.shape[0], 1, *x.shape[1:]), weight.reshape(1, *weight.shape)
         y = self.filtered(x, weight, _image_windows(windows), (1, *extents)[-2:])
-        y = y.reshape(len(y), *extents, y.shape[-1])
+        y = y.reshape(y.shape[0], *extents, y.shape[-1])
         return y if bias is None else y + per_channel(bias, y.shape[-1], "bias")
 
     def on_planes(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -309,11 +310,13 @@ class SpatialFullConvolution(Filter):
         batch, channels, extent, *plane = x.shape
         (depth, *_), (size, *_) = self.geometry(x.shape[2:], weight.shape[2:])
         y = self.on_planes(x.swapaxes(1, 2).reshape(batch * extent, channels, *plane), weight, None)
-        outputs, padded = weight.shape[1] * self.groups, range(depth.before + size + depth.after)
+        outputs, padded = weight.shape[1] * self.groups, depth.before + size + depth.after
         taps = y.reshape(batch, extent, outputs, depth.size, *y.shape[2:]).swapaxes(1, 2)
-        shape = (batch, outputs, len(padded), *y.shape[2:])
+        shape = (batch, outputs, padded, *y.shape[2:])
         placed: list[Tensor] = [
-            Pad(along(shape, 2, padded[depth.cells(tap, extent)]), shape)(taps[:, :, :, tap])
+            Pad(along(shape, 2, Span(tap * depth.dilation, extent, depth.stride)), shape)(
+                taps[:, :, :, tap]
+            )
             for tap in range(depth.size)
         ]
         y = functools.reduce(Tensor.__add__, placed)[:, :, depth.before : depth.before + size]

@@ -7,6 +7,7 @@ import numpy as np
 
 from lamina.ir import dtypes
 from lamina.ir.composite import Composite
+from lamina.ir.extents import same
 from lamina.ir.functions.calls import traces
 from lamina.ir.functions.casts import astype
 from lamina.ir.functions.logic import isnan, truth
@@ -20,7 +21,7 @@ from lamina.ir.tensor import Tensor
 
 def fold(function: str, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
     axes = normalize_axes(axis, x.shape)
-    folded = tuple(sorted(index for index in axes if x.shape[index] != 1))
+    folded = tuple(sorted(index for index in axes if not same(x.shape[index], 1)))
     result: Tensor = Reduce(function, folded)(x) if folded else x
     kept = tuple(extent for index, extent in enumerate(x.shape) if index not in axes)
     return result if keepdims else reshape(result, kept)

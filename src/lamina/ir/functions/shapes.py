@@ -9,9 +9,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from lamina.errors import ArgumentError, ShapeError
+from lamina.ir.extents import as_extent, least, same
 from lamina.ir.functions.calls import traces
 from lamina.ir.options import integer, whole
-from lamina.ir.primitives import movement
+from lamina.ir.primitives import movement, regions
 from lamina.ir.primitives.elementwise import broadcast_shapes, promote
 from lamina.ir.primitives.leaves import as_tensor
 from lamina.ir.tensor import Shape, Tensor
@@ -38,7 +39,7 @@ def normalize_axes(axes: Axes, shape: Shape) -> tuple[int, ...]:
 def integers(values: Any) -> tuple[int, ...]:
     """One integer or several, as a tuple."""
     several = not isinstance(values, Tensor) and np.iterable(values)
-    return tuple(map(operator.index, values if several else [values]))
+    return tuple(map(as_extent, values if several else [values]))
 
 
 def with_axis(x: Tensor, axis: int | None) -> tuple[Tensor, int]:
@@ -46,13 +47,14 @@ def with_axis(x: Tensor, axis: int | None) -> tuple[Tensor, int]:
     return (ravel(x), 0) if axis is None else (x, normalize_axis(axis, x.shape))
 
 
-def sliced(x: Tensor, region: movement.Region) -> Tensor:
-    return x if region == tuple(map(range, x.shape)) else movement.Slice(region)(x)
+def sliced(x: Tensor, region: regions.Region) -> Tensor:
+    return x if same(region, regions.whole(x.shape)) else movement.Slice(region)(x)
 
 
 def cut(x: Tensor, axis: int, start: int | None, stop: int | None, step: int = 1) -> Tensor:
     """`start:stop:step` of one axis."""
-    return sliced(x, movement.along(x.shape, axis, range(x.shape[axis])[start:stop:step]))
+    span = regions.Span.of(x.shape[axis], slice(start, stop, step))
+    return sliced(x, regions.along(x.shape, axis, span))
 
 
 traces(np.shape)(lambda x: x.shape)
@@ -80,9 +82,9 @@ def ravel(x: Tensor) -> Tensor:
 
 @traces(np.squeeze)
 def squeeze(x: Tensor, axis: Axes = None) -> Tensor:
-    units = {index for index, extent in enumerate(x.shape) if extent == 1}
-    dropped = units if axis is None else set(normalize_axes(axis, x.shape))
-    if not dropped <= units:
+    named = normalize_axes(axis, x.shape)
+    dropped = [index for index in named if x.shape[index] == 1]
+    if axis is not None and len(dropped) < len(named):
         raise ShapeError(f"only axes of extent 1 can be squeezed, not {axis} of shape {x.shape}")
     return reshape(x, [extent for index, extent in enumerate(x.shape) if index not in dropped])
 
@@ -166,7 +168,7 @@ def concatenate(parts: Sequence[Any], axis: int | None = 0) -> Tensor:
 @traces(np.stack)
 def stack(parts: Sequence[Any], axis: int = 0) -> Tensor:
     tensors = promote(parts)
-    if len({x.shape for x in tensors}) > 1:
+    if any(x.shape != tensors[0].shape for x in tensors):
         raise ShapeError(f"only equal shapes can be stacked, not {[x.shape for x in tensors]}")
     return concatenate([expand_dims(x, axis) for x in tensors], axis)
 
@@ -194,7 +196,7 @@ def array_split(x: Tensor, indices_or_sections: Any, axis: int = 0) -> list[Tens
     if not np.iterable(indices_or_sections):
         sections = whole(cuts[0], "the number of sections")
         length, longer = divmod(x.shape[axis], sections)
-        cuts = tuple(index * length + min(index, longer) for index in range(1, sections))
+        cuts = tuple(index * length + least(index, longer) for index in range(1, sections))
     return [cut(x, axis, *ends) for ends in itertools.pairwise([None, *cuts, None])]
 
 

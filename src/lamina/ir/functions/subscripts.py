@@ -8,15 +8,17 @@ import numpy as np
 from lamina.errors import ArgumentError, DTypeError, RangeError, ShapeError, TraceError
 from lamina.ir import dtypes
 from lamina.ir.composites.checks import Checked
+from lamina.ir.extents import is_symbolic, text
 from lamina.ir.functions.arithmetic import clip
 from lamina.ir.functions.calls import traces
 from lamina.ir.functions.shapes import expand_dims, moveaxis, sliced, with_axis
-from lamina.ir.options import is_whole
+from lamina.ir.options import integer, is_whole
 from lamina.ir.parameter import Parameter
 from lamina.ir.primitives.elementwise import broadcast_shapes, cast, where
 from lamina.ir.primitives.indexing import Gather
 from lamina.ir.primitives.leaves import Iota, as_tensor
 from lamina.ir.primitives.movement import reshape
+from lamina.ir.primitives.regions import Span
 from lamina.ir.tensor import Shape, Tensor
 
 
@@ -42,19 +44,23 @@ def _as_array(value: Any) -> Tensor | np.ndarray:
     return array if array.size or isinstance(value, np.ndarray) else array.astype(dtypes.INT)
 
 
-def checked_range(index: Tensor | np.ndarray, allowed: range, subject: str) -> Any:
-    """`index` as int64. One outside `allowed` is an error: now if it is constant, else when run."""
+def checked_range(index: Tensor | np.ndarray, start: int, stop: int, subject: str) -> Any:
+    """`index` as int64. One outside `start:stop` is an error: now if it is constant."""
     place = " at {position}" if index.ndim else ""
-    message = f"the index {{value}}{place} is out of range for {subject}"
+    message = text("the index {{value}}{} is out of range for {}", place, subject)
     wide = index.astype(dtypes.INT)
-    low = 0 if index.dtype.kind == "u" else allowed.start  # a huge uint64 wraps to below zero
-    wrong: Any = (wide < low) | (wide >= allowed.stop)
-    if isinstance(index, Tensor):
-        return cast(Checked(RangeError, message)(index, wrong), dtypes.INT)
-    if wrong.any():
-        position = np.argwhere(wrong)[0].tolist()
+    low = 0 if index.dtype.kind == "u" else start  # a huge uint64 wraps to below zero
+    if isinstance(wide, Tensor):
+        return cast(Checked(RangeError, message)(index, (wide < low) | (wide >= stop)), dtypes.INT)
+    if wide.size and not low <= int(wide.min()) <= int(wide.max()) < stop:
+        position = np.argwhere((wide < low) | (wide >= stop))[0].tolist()
         raise RangeError(message.format(value=index[tuple(position)], position=position))
     return wide
+
+
+def checked_on_axis(index: Tensor | np.ndarray, shape: Shape, axis: int, start: int) -> Any:
+    """`checked_range`, for positions from `start` to the end of one axis."""
+    return checked_range(index, start, shape[axis], text("axis {} of shape {}", axis, shape))
 
 
 def _positions(entry: Any, axis: int, shape: Shape) -> Any:
@@ -64,9 +70,12 @@ def _positions(entry: Any, axis: int, shape: Shape) -> Any:
         if entry.extent != extent:
             raise ShapeError(f"a mask of {entry.extent} does not fit axis {axis} of shape {shape}")
         return entry.positions
-    subject = f"axis {axis} of shape {shape}"
-    index = checked_range(index_array(entry), range(-extent, extent), subject)
-    return where(index < 0, index + extent, index) if isinstance(index, Tensor) else index % extent
+    if isinstance(entry, int) and -extent <= entry < extent:
+        return entry + extent if entry < 0 else entry
+    index = checked_on_axis(index_array(entry), shape, axis, -extent)
+    if isinstance(index, Tensor) or (is_symbolic(extent) and (index < 0).any()):
+        return where(index < 0, as_tensor(index) + extent, index)
+    return index if is_symbolic(extent) else index % extent
 
 
 def _entries(key: Any) -> list[Any]:
@@ -105,30 +114,29 @@ def _picks(entry: Any) -> bool:
     return not (entry is None or entry is Ellipsis or isinstance(entry, slice))
 
 
-def _span(entry: slice, extent: int) -> range:
+def _span(entry: slice, extent: int) -> Span:
     if any(isinstance(end, Tensor) for end in (entry.start, entry.stop, entry.step)):
         raise TraceError(
             "a slice with a traced end has no fixed shape; index with start + np.arange(length)"
         )
-    return range(extent)[entry]
+    return Span.of(extent, entry)
 
 
 @traces(np.ndarray.__getitem__)
 def subscript(x: Tensor, key: Any) -> Tensor:
     given = _entries(key)
     entries = _for_every_axis(given, x.shape)
-    region: list[range] = []
+    region: list[Span] = []
     picked: dict[int, Any] = {}  # by axis, counting those that None adds
     for place, entry in enumerate(entries):
         axis = len(region)
         if isinstance(entry, slice):
             region.append(_span(entry, x.shape[axis]))
         elif is_whole(entry):
-            position = int(_positions(entry, axis, x.shape))
-            region.append(range(position, position + 1))
+            region.append(Span(_positions(integer(entry, "an index"), axis, x.shape), 1))
             picked[place] = np.zeros((), dtypes.INT)
         elif entry is not None:
-            region.append(range(x.shape[axis]))
+            region.append(Span(0, x.shape[axis]))
             picked[place] = _positions(entry, axis, x.shape)
     added = [place for place, entry in enumerate(entries) if entry is None]
     x = expand_dims(sliced(x, tuple(region)), added)

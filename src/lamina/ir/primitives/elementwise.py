@@ -13,8 +13,9 @@ import numpy as np
 from lamina.errors import DTypeError, ShapeError
 from lamina.ir import dtypes
 from lamina.ir.dtypes import DType
+from lamina.ir.extents import SYMBOLIC, present, same
 from lamina.ir.graph import OperandAxes, Primitive
-from lamina.ir.primitives.leaves import Constant, as_tensor, constant, float_constant
+from lamina.ir.primitives.leaves import Constant, Number, as_tensor, constant, float_constant
 from lamina.ir.tensor import Shape, Spec, Tensor
 
 
@@ -132,7 +133,7 @@ def broadcast_axes(axis: int, result: Tensor, *operands: Tensor) -> OperandAxes:
     """The axis rule of broadcasting, which aligns shapes at their ends."""
     back = axis - result.ndim
     return [
-        x.ndim + back if x.ndim + back >= 0 and x.shape[back] == result.shape[axis] else None
+        x.ndim + back if x.ndim + back >= 0 and same(x.shape[back], result.shape[axis]) else None
         for x in operands
     ]
 
@@ -182,16 +183,27 @@ class Cast(Primitive):
         return [cast(cotangent, x.dtype)]
 
 
-@functools.lru_cache(1024)
 def broadcast_shapes(*shapes: Shape) -> Shape:
-    distinct = set(shapes) - {()}
-    if len(distinct) < 2:
-        return next(iter(distinct), ())
-    try:
-        return np.broadcast_shapes(*distinct)
-    except ValueError:
-        listed = " and ".join(map(str, shapes))
-        raise ShapeError(f"shapes {listed} cannot be broadcast together") from None
+    result: Shape = ()
+    for shape in shapes:
+        if not result or not shape or shape is result:
+            result = result or shape
+            continue
+        longer, shorter = (result, shape) if len(result) >= len(shape) else (shape, result)
+        merged = list(longer)
+        for axis, extent in enumerate(shorter, len(longer) - len(shorter)):
+            # A plain 1 is tested first, since comparing an expression records a guard.
+            if (type(extent) is int and extent == 1) or extent is (other := merged[axis]):
+                continue
+            if type(other) is int and other == 1:
+                merged[axis] = extent
+            elif extent != other and extent != 1:
+                if other != 1:
+                    listed = " and ".join(map(str, shapes))
+                    raise ShapeError(f"shapes {listed} cannot be broadcast together")
+                merged[axis] = extent
+        result = tuple(merged)
+    return result
 
 
 def cast(x: Tensor, dtype: DType) -> Tensor:
@@ -215,8 +227,13 @@ def _promoted(x: Tensor, dtype: DType) -> Tensor:
         return x
     if dtype == dtypes.DOUBLE and isinstance(x.node.operator, Constant):
         return constant(x.node.operator.evaluate(), dtype)
+    if dtype == dtypes.DOUBLE and isinstance(x.node.operator, Number):
+        return constant(x.node.operator.value, dtype)
     result: Tensor = Cast(dtype, implicit=dtype.kind == "f" != x.dtype.kind)(x)
     return result
+
+
+_PYTHON_NUMBERS = frozenset([bool, int, float, *SYMBOLIC])
 
 
 def promote(operands: Sequence[Any], domain: Domain = Domain.ORDERED) -> list[Tensor]:
@@ -226,8 +243,8 @@ def promote(operands: Sequence[Any], domain: Domain = Domain.ORDERED) -> list[Te
         domain is not Domain.BITS and dtypes.FLOAT in kinds and kinds <= {dtypes.FLOAT, int, float}
     ):  # the usual case, made quick
         return [x if type(x) is Tensor else _number(x) for x in operands]
-    values = [x if type(x) in (bool, int, float) else as_tensor(x) for x in operands]
-    types = [x.dtype if isinstance(x, Tensor) else x for x in values]
+    values = [x if type(x) in _PYTHON_NUMBERS else as_tensor(x) for x in operands]
+    types = [x.dtype if isinstance(x, Tensor) else present(x) for x in values]
     dtype = np.result_type(*types)
     if domain is Domain.SINGLE:
         dtype = dtypes.FLOAT

@@ -33,7 +33,7 @@ class Gather(Primitive):
     def gradient(
         self, cotangent: Tensor, result: Tensor, table: Tensor, positions: Tensor
     ) -> list[Tensor | None]:
-        return [ScatterAdd(len(table))(cotangent, positions), None]
+        return [ScatterAdd(table.shape[0])(cotangent, positions), None]
 
 
 @dataclass(frozen=True)

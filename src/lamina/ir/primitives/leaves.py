@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 from lamina.errors import RangeError
 from lamina.ir import dtypes
 from lamina.ir.dtypes import DType
+from lamina.ir.extents import SYMBOLIC, Extent, as_extent, simplified
 from lamina.ir.graph import Operator, Primitive
 from lamina.ir.parameter import Parameter
 from lamina.ir.tensor import Shape, Spec, Tensor
@@ -29,7 +30,7 @@ class Input(Primitive):
         return arguments[0] if arguments else super().__call__()
 
     def infer(self) -> Spec:
-        return Spec(tuple(map(int, self.shape)), dtypes.canonical(self.dtype))
+        return Spec(tuple(map(as_extent, self.shape)), dtypes.canonical(self.dtype))
 
     def __str__(self) -> str:
         return self.name
@@ -88,6 +89,20 @@ class Constant(Primitive):
 
 
 @dataclass(frozen=True)
+class Number(Primitive):
+    """A scalar that follows from the inputs' extents, such as the count that a mean divides by."""
+
+    value: Any
+    dtype: DType
+
+    def infer(self) -> Spec:
+        return Spec((), self.dtype)
+
+    def evaluate(self) -> np.ndarray:
+        return np.array(self.value).astype(_held_as(self.dtype))
+
+
+@dataclass(frozen=True)
 class Iota(Primitive):
     """The position of each element, counted in row-major order."""
 
@@ -106,6 +121,11 @@ def _held_as(dtype: DType) -> DType:
 
 
 def constant(value: Any, dtype: DType | None = None) -> Tensor:
+    if type(value) in SYMBOLIC and type(value := simplified(value)) in SYMBOLIC:
+        dtype = (dtypes.INT if type(value) is Extent else dtypes.FLOAT) if dtype is None else dtype
+        if dtype.kind not in "iu" or np.iinfo(dtype.char).min <= value <= np.iinfo(dtype.char).max:
+            return Number(value, dtype)()  # type: ignore[no-any-return]
+        value = value.pin()
     array = dtypes.numeric_array(value)
     dtype = dtypes.canonical(array.dtype) if dtype is None else dtype
     held = array.astype(_held_as(dtype))

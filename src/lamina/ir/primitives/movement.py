@@ -10,13 +10,12 @@ import numpy as np
 
 from lamina.errors import ShapeError
 from lamina.ir.dtypes import DType
+from lamina.ir.extents import same
 from lamina.ir.graph import OperandAxes, Primitive
 from lamina.ir.primitives.elementwise import broadcast_axes, broadcast_shapes, promote
 from lamina.ir.primitives.leaves import constant
+from lamina.ir.primitives.regions import Region, Span, along, lengths
 from lamina.ir.tensor import Shape, Spec, Tensor
-
-Region = tuple[range, ...]
-"""The positions chosen along each axis."""
 
 
 class View(Primitive):
@@ -28,7 +27,7 @@ class Reshape(View):
     shape: Shape
 
     def infer(self, x: Tensor) -> Spec:
-        if math.prod(self.shape) != x.size or min(self.shape, default=0) < 0:
+        if math.prod(self.shape) != x.size or any(extent < 0 for extent in self.shape):
             raise ShapeError(f"shape {x.shape} cannot be reshaped to {self.shape}")
         return Spec(self.shape, x.dtype)
 
@@ -77,16 +76,23 @@ class Broadcast(View):
         return [cotangent]
 
 
+class _Regional:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Spark models of version 1 hold ranges for spans."""
+        spans = [Span(x.start, len(x), x.step) if type(x) is range else x for x in state["region"]]
+        vars(self).update(state, region=tuple(spans))
+
+
 @dataclass(frozen=True)
-class Slice(View):
+class Slice(View, _Regional):
     region: Region
 
     def infer(self, x: Tensor) -> Spec:
         _check_region(self.region, x.shape)
-        return Spec(tuple(map(len, self.region)), x.dtype)
+        return Spec(lengths(self.region), x.dtype)
 
     def operand_axes(self, axis: int, result: Tensor, x: Tensor) -> OperandAxes:
-        return [axis if self.region[axis] == range(x.shape[axis]) else None]
+        return [axis if same(self.region[axis], Span(0, x.shape[axis])) else None]
 
     def evaluate(self, x: np.ndarray) -> Any:
         return x[_slices(self.region)]
@@ -96,7 +102,7 @@ class Slice(View):
 
 
 @dataclass(frozen=True)
-class Pad(Primitive):
+class Pad(Primitive, _Regional):
     """Zeros of `shape`, with the input placed in `region`: the adjoint of `Slice`."""
 
     region: Region
@@ -104,12 +110,12 @@ class Pad(Primitive):
 
     def infer(self, x: Tensor) -> Spec:
         _check_region(self.region, self.shape)
-        if tuple(map(len, self.region)) != x.shape:
+        if lengths(self.region) != x.shape:
             raise ShapeError(f"shape {x.shape} does not fill the region {self.region}")
         return Spec(self.shape, x.dtype)
 
     def operand_axes(self, axis: int, result: Tensor, x: Tensor) -> OperandAxes:
-        return [axis if self.region[axis] == range(self.shape[axis]) else None]
+        return [axis if same(self.region[axis], Span(0, self.shape[axis])) else None]
 
     def evaluate(self, x: np.ndarray) -> np.ndarray:
         padded = np.zeros(self.shape, x.dtype)
@@ -143,8 +149,9 @@ class Concatenate(Primitive):
 
     def regions(self, *parts: Tensor) -> list[Region]:
         """Where each part lies in the result."""
-        ends = itertools.accumulate((part.shape[self.axis] for part in parts), initial=0)
-        return [along(parts[0].shape, self.axis, range(*span)) for span in itertools.pairwise(ends)]
+        sizes = [part.shape[self.axis] for part in parts]
+        spans = map(Span, itertools.accumulate(sizes, initial=0), sizes)
+        return [along(parts[0].shape, self.axis, span) for span in spans]
 
     def operand_axes(self, axis: int, result: Tensor, *parts: Tensor) -> OperandAxes:
         return [None if axis == self.axis else axis] * len(parts)
@@ -157,23 +164,12 @@ class Concatenate(Primitive):
 
 
 def _check_region(region: Region, shape: Shape) -> None:
-    if len(region) != len(shape) or any(
-        span and not (0 <= span[0] < extent and 0 <= span[-1] < extent)
-        for span, extent in zip(region, shape, strict=False)
-    ):
+    if len(region) != len(shape) or not all(map(Span.lies_within, region, shape)):
         raise ShapeError(f"the region {region} does not lie within shape {shape}")
 
 
 def _slices(region: Region) -> tuple[slice, ...]:
-    return tuple(
-        slice(span.start, span.stop if span.stop >= 0 else None, span.step) if span else slice(0)
-        for span in region
-    )
-
-
-def along(shape: Shape, axis: int, span: range) -> Region:
-    """All of `shape`, but only `span` of `axis`."""
-    return tuple(span if index == axis else range(extent) for index, extent in enumerate(shape))
+    return tuple(map(Span.as_slice, region))
 
 
 def permuted(values: tuple[Any, ...], order: tuple[int, ...]) -> tuple[Any, ...]:
@@ -186,9 +182,11 @@ def inverse(order: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def reshape(x: Tensor, shape: Shape) -> Tensor:
-    if x.shape != shape and isinstance(x.node.operator, Reshape) and math.prod(shape) == x.size:
+    if same(x.shape, shape):
+        return x
+    if isinstance(x.node.operator, Reshape) and math.prod(shape) == x.size:
         x = x.node.inputs[0]
-    return x if x.shape == shape else Reshape(shape)(x)
+    return x if same(x.shape, shape) else Reshape(shape)(x)
 
 
 def transpose(x: Tensor, order: tuple[int, ...]) -> Tensor:
@@ -198,7 +196,7 @@ def transpose(x: Tensor, order: tuple[int, ...]) -> Tensor:
 
 
 def broadcast(x: Tensor, shape: Shape) -> Tensor:
-    return x if x.shape == shape else Broadcast(shape)(x)
+    return x if same(x.shape, shape) else Broadcast(shape)(x)
 
 
 def full(shape: Shape, value: float, dtype: DType) -> Tensor:
@@ -208,6 +206,6 @@ def full(shape: Shape, value: float, dtype: DType) -> Tensor:
 def pad(x: Tensor, widths: tuple[tuple[int, int], ...]) -> Tensor:
     """`x` with `(before, after)` zeros around each axis."""
     pairs = list(zip(x.shape, widths, strict=True))
-    region = tuple(range(before, before + extent) for extent, (before, _) in pairs)
+    region = tuple(Span(before, extent) for extent, (before, _) in pairs)
     shape = tuple(before + extent + after for extent, (before, after) in pairs)
-    return x if shape == x.shape else Pad(region, shape)(x)
+    return x if same(shape, x.shape) else Pad(region, shape)(x)

@@ -7,6 +7,7 @@ import numpy as np
 
 from lamina.errors import ShapeError
 from lamina.ir.dtypes import DType
+from lamina.ir.extents import same
 from lamina.ir.graph import OperandAxes, Primitive
 from lamina.ir.primitives.elementwise import FUNCTIONS, as_float, where
 from lamina.ir.primitives.movement import broadcast, reshape
@@ -60,5 +61,5 @@ def neutral(function: str, dtype: DType) -> float:
 def sum_to(x: Tensor, shape: Shape) -> Tensor:
     """Undo broadcasting: sum `x` over the axes that `shape` lacks or has only once."""
     aligned = (1,) * (x.ndim - len(shape)) + shape
-    axes = tuple(axis for axis in range(x.ndim) if aligned[axis] == 1 != x.shape[axis])
+    axes = tuple(axis for axis in range(x.ndim) if not same(aligned[axis], x.shape[axis]))
     return reshape(Reduce("add", axes)(x) if axes else x, shape)

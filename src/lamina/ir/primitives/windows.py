@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lamina.errors import ShapeError
+from lamina.ir.extents import greatest
 from lamina.ir.tensor import Shape
 from lamina.rounding import round_up
 
@@ -30,7 +31,8 @@ class Window(NamedTuple):
 
     def same_padding(self, extent: int) -> int:
         """How many cells, on both sides together, give one output for each stride."""
-        return max(0, round_up(extent, self.stride) - self.stride + self.span - extent)
+        cells: int = greatest(0, round_up(extent, self.stride) - self.stride + self.span - extent)
+        return cells
 
     def rounded_up(self, extent: int) -> "Window":
         """With room for a last window that overhangs, unless it would start in the padding."""
@@ -56,7 +58,7 @@ def slid_shape(windows: Windows, shape: Shape, channels: int) -> Shape:
         sizes = (windows[0].size, windows[1].size)
         raise ShapeError(f"a window of {sizes} has more than {MOST_TAPS:,} cells")
     height, width = windows[0].positions(shape[1]), windows[1].positions(shape[2])
-    if min(height, width) < 1:
+    if height < 1 or width < 1:
         spans = (windows[0].span, windows[1].span)
         raise ShapeError(f"a window of {spans} does not fit in an image of {shape[1:3]}")
     return (shape[0], height, width, channels)

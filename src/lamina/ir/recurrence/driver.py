@@ -13,6 +13,7 @@ from lamina.ir.composites.checks import Checked, Requirement
 from lamina.ir.composites.noise import Noise, fresh_keys
 from lamina.ir.composites.sequences import checked_lengths, real_steps, widened
 from lamina.ir.context import Mode
+from lamina.ir.extents import pinned
 from lamina.ir.graph import Node, ancestry, next_serial
 from lamina.ir.precision import is_float64_data, keep_precision, needs_digits
 from lamina.ir.primitives.effects import Assign
@@ -48,6 +49,7 @@ def recur(
     """
     x, state = tables.map_leaves(as_tensor, (x, state))
     (sequences, x_structure), (initial, structure) = tables.flatten(x), tables.flatten(state)
+    pinned(tuple(x.shape for x in sequences + initial))
     steps, carries = _arguments(sequences, initial, time_major)
     start = next_serial()
     result = step(x_structure.fill(steps), structure.fill(carries))

@@ -9,6 +9,7 @@ from lamina.ir.graph import Node, Operator
 from lamina.ir.primitives.elementwise import Elementwise
 from lamina.ir.primitives.matmul import MatMul
 from lamina.ir.primitives.movement import Broadcast, Pad, Reshape, Slice
+from lamina.ir.primitives.regions import Span
 from lamina.ir.recurrence.bodies import Body, arguments_like
 from lamina.ir.tensor import Shape, Spec, Tensor
 
@@ -83,7 +84,7 @@ class _Resizing:
             case Reshape(shape) | Broadcast(shape):
                 return type(operator)(self.scaled(shape))
             case Slice((rows, *others)):
-                return Slice((range(*self.scaled((len(rows),))), *others))
+                return Slice((Span(0, *self.scaled((rows.length,))), *others))
             case Pad((_, *others), shape):
-                return Pad((range(self.scaled(shape)[0]), *others), self.scaled(shape))
+                return Pad((Span(0, self.scaled(shape)[0]), *others), self.scaled(shape))
         return operator

@@ -12,6 +12,7 @@ from lamina.ir.composite import Composite
 from lamina.ir.graph import Graph, Node, Rule
 from lamina.ir.primitives.leaves import scalar_value
 from lamina.ir.primitives.movement import Broadcast, Slice, full
+from lamina.ir.primitives.regions import Span
 from lamina.ir.recurrence import stages
 from lamina.ir.recurrence.bodies import Body, arguments_like, substitute
 from lamina.ir.recurrence.loops import Loop, Repetition
@@ -39,7 +40,7 @@ class Scan(Repetition, Composite):
             return emitted, final
         packed = dict(zip(body.steps, steps, strict=True))
         held = dict(zip(body.carries, carries, strict=True))
-        at_once = Slice((range(0, len(offsets), len(offsets) - 1),))(offsets)
+        at_once = Slice((Span(0, 2, len(offsets) - 1),))(offsets)
         for stage, sources, results in body.derived(stages.split):
             part, values = stage.lifted(captured)
             table, rows = (offsets, self.batch) if part.carries else (at_once, self.capacity)

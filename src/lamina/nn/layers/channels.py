@@ -47,8 +47,11 @@ def _looks_channels_last(x: Tensor) -> bool:
     if x.ndim not in (3, 4):
         return False
     # Four is also a common width for small feature maps, so it takes a larger image to convince.
-    least = {1: 8, 3: 8, 4: 28}.get(x.shape[-1])
-    return least is not None and min(x.shape[-3:-1]) >= least
+    *_, height, width, depth = x.shape
+    if depth > 4 or depth == 2:
+        return False
+    least = 28 if depth == 4 else 8
+    return height >= least and width >= least
 
 
 class ChannelLayer(ArrayLayer):

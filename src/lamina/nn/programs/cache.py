@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +15,7 @@ from lamina.backends import Executable
 from lamina.errors import located
 from lamina.ir import changing, context, dtypes, parameter, parameter_lock
 from lamina.ir.collection import graphs_collected
+from lamina.ir.extents import Binder, Scope, structural
 from lamina.ir.graph import Graph
 from lamina.ir.recurrence import bodies
 from lamina.nn import inputs, locking, names, state, tracing
@@ -21,7 +24,7 @@ from lamina.nn.record import BaseLayer, record_of, walk
 from lamina.tables import Activity, Structure
 
 CAPACITY = 64
-"""How many programs one cache keeps. They share their working memory."""
+"""How many traces one cache keeps, and how many shapes it keeps bound. All share their memory."""
 REPEATS = 2
 
 
@@ -32,24 +35,61 @@ class Program(NamedTuple):
     """Whether it holds for any values of its inputs."""
 
 
-class _Earlier(NamedTuple):
-    """What is kept of a program once it is outdated, since often only a number has changed."""
+class _Call(NamedTuple):
+    """What a program is needed for."""
 
+    kind: Hashable
+    """All but the extents: the purpose, and the inputs' structure, ranks and types."""
+    given: list[int]
+    """The extents, one input after another."""
+
+
+class _Traced(NamedTuple):
+    """What one trace gave: a program for each shape of a family."""
+
+    kind: Hashable
+    guards: Binder
+    family: backends.Family | None
+    """None once it is outdated, unless its graph is likely to come again."""
+    structure: Structure
+    is_general: bool
     constants: changing.Constants
-    signature: object = None
-    executable: Executable | None = None
+    signature: object
+    """Of its graph, if it repeats an outdated trace. Often only a number has changed."""
+
+    def program(self, call: _Call) -> Program | None:
+        if self.family is None or self.kind != call.kind:
+            return None
+        if self.guards is not self.family.binder and self.guards(call.given) is None:
+            return None
+        executable = self.family.executable(call.given)
+        return executable and Program(executable, self.structure, self.is_general)
+
+
+class _Kept:
+    """The programs that rest on one state of a model. Callers that hold no lock add to `bound`."""
+
+    def __init__(self) -> None:
+        self.traces: list[_Traced] = []
+        self.bound: OrderedDict[Hashable, Program] = OrderedDict()
+
+    def keep(self, key: Hashable, program: Program) -> Program:
+        self.bound[key] = program
+        if len(self.bound) > CAPACITY:
+            self.bound.popitem(last=False)
+        return program
 
 
 class Programs:
-    """The programs made from one model, by purpose and by the shapes of their inputs.
+    """The programs made from one model, by purpose and by the family of their inputs' shapes.
 
     `functions` gives what else is traced into them, such as a loss.
     """
 
     def __init__(self, functions: Callable[[], Sequence[object]] = tuple) -> None:
         self._functions = functions
-        self._programs: dict[Hashable, Program] = {}
-        self._earlier: dict[Hashable, _Earlier] = {}
+        self._kept = _Kept()
+        self._outdated: list[_Traced] = []
         self._changing: set[Hashable] = set()
         self._decisive: dict[Structure, tuple[int, ...]] = {}
         """The positions of the inputs whose values belong to the key."""
@@ -69,7 +109,9 @@ class Programs:
         return Programs, (self._functions,)  # native code does not outlive the process
 
     def clear(self) -> None:
-        self._programs, self.validity, self.independent = {}, None, None
+        outdated = [x if x.signature else x._replace(family=None) for x in self._kept.traces]
+        self._outdated = [*outdated, *self._outdated][:CAPACITY]
+        self.validity, self._kept, self.independent = None, _Kept(), None
         self.shortcut, self._latest = backends.declined, None
 
     def run(
@@ -81,7 +123,7 @@ class Programs:
         backend: str = "cpu",
         tokens: tuple[object, ...] = (),
     ) -> Activity:
-        """The result on `x` of the graph that `record(x)` gives. It is called once per shape.
+        """The result on `x` of the graph that `record(x)` gives. That is called once per family.
 
         `tokens` are all but `x` that this call depends on.
         """
@@ -117,23 +159,32 @@ class Programs:
         except Exception:
             with located(state.label("", root)):
                 raise
-        specs = tuple([(array.shape, array.dtype) for array in arrays])
-        key = (purpose, backend, backends.debugging.get(), structure, specs)
+        key = (purpose, backend, backends.debugging.get(), structure)
         program = self._valid(key, structure, arrays)
         if program is None:
             with locking.locked({record_of(layer) for _, layer in walk(root)}), graphs_collected():
                 program = self._valid(key, structure, arrays)  # another thread may have made it
-                program = program or self._make(root, key, record, structure, arrays, backend)
+                make = functools.partial(self._make, root, key, record, structure, arrays, backend)
+                is_native = backend == "cpu" and not backends.debugging.get()
+                program = program or (tracing.with_symbols(make) if is_native else make(False))
         return program, arrays
 
     def _valid(
         self, key: Hashable, structure: Structure, arrays: list[np.ndarray]
     ) -> Program | None:
         """It takes no lock, so a warm call waits for no compilation."""
-        validity, programs = self.validity, self._programs
+        validity, kept = self.validity, self._kept
         if validity is None or not validity.holds():
             return None
-        return programs.get(self._with_values(key, structure, arrays) if self._decisive else key)
+        key = self._with_values(key, structure, arrays) if self._decisive else key
+        exact = key, *[(array.shape, array.dtype) for array in arrays]
+        if program := kept.bound.get(exact):
+            return program
+        call = _call(key, arrays)
+        for traced in kept.traces:
+            if program := traced.program(call):
+                return kept.keep(exact, program)
+        return None
 
     def _with_values(
         self, key: Hashable, structure: Structure, arrays: list[np.ndarray]
@@ -149,12 +200,16 @@ class Programs:
         structure: Structure,
         arrays: list[np.ndarray],
         backend: str,
+        is_symbolic: bool,
     ) -> Program:
         roots, found = [root, *self._functions()], tracing.Findings()
         if (validity := self.validity) is None or not validity.holds():
             self.clear()
             validity = Validity(roots)
-        earlier = self._earlier.get(self._with_values(key, structure, arrays))
+        call = _call(self._with_values(key, structure, arrays), arrays)
+        earlier = next(
+            (x for x in self._outdated if x.kind == call.kind and x.guards(call.given)), None
+        )
         # A `forward` that assigns something at each trace would make two caches outdate each other
         # for ever. So what a repeated trace changes counts for none of them.
         peers = self._meet_peers(root)
@@ -165,29 +220,45 @@ class Programs:
         ]
         is_native = backend == "cpu" and not backends.debugging.get()
         constants = changing.Constants(self._changing, earlier and earlier.constants)
-        with context.setting(tracing.findings, found), context.setting(bodies.traced, self._bodies):
-            if validity.may_draw and earlier is None:
-                require_repeatable(
-                    root, lambda: record(structure.fill(arrays)), validity.generators
-                )
-            with context.setting(changing.constants, constants if is_native else None):
-                graph = changing.lifted(record(structure.fill(arrays)))
-                signature = earlier and changing.signature(graph)
-                executable = earlier and signature == earlier.signature and earlier.executable
-                executable = executable or backends.compile_graph(graph, backend, self._workspace)
-        if values := constants.finish():
-            parameter_lock.assign(values)
+        with Scope() as scope:
+            example = structure.fill(tracing.examples(scope, arrays, is_symbolic))
+            with (
+                context.setting(tracing.findings, found),
+                context.setting(bodies.traced, self._bodies),
+                structural(False),
+            ):
+                if validity.may_draw and earlier is None:
+                    require_repeatable(
+                        root, lambda: record(structure.fill(arrays)), validity.generators
+                    )
+                with context.setting(changing.constants, constants if is_native else None):
+                    graph = changing.lifted(record(example))
+                    signature = earlier and changing.signature(graph)
+                    family = earlier.family if earlier and signature == earlier.signature else None
+                    if family and (executable := family.executable(call.given)):
+                        guards = Binder(scope, [])
+                    else:
+                        executable = backends.compile_graph(graph, backend, self._workspace)
+                        family = backends.Family(scope, executable)
+                        guards = family.binder
+            if values := constants.finish():
+                parameter_lock.assign(values)
+            validity = validity.after_tracing(roots, found.evaluated)  # which may pin extents
         if found.decisive:
             places = (i for i, x in enumerate(arrays) if any(x is y for y in found.decisive))
             self._decisive[structure] = tuple({*self._decisive.get(structure, ()), *places})
         if found.has_renamed:
             self.clear()
             spared = []
-        key = self._with_values(key, structure, arrays)
-        program = Program(executable, graph.output_structure, not found.decisive)
-        _keep(self._earlier, key, _Earlier(constants, signature, earlier and executable))
-        _keep(self._programs, key, program)
-        self.validity = validity.after_tracing(roots, found.evaluated)
+        key, outcome = (
+            self._with_values(key, structure, arrays),
+            (graph.output_structure, not found.decisive),
+        )
+        traced = _Traced(_call(key, arrays).kind, guards, family, *outcome, constants, signature)
+        self._outdated = [x for x in self._outdated if x is not earlier]
+        self._kept.traces = [traced, *self._kept.traces][:CAPACITY]
+        exact = key, *[(array.shape, array.dtype) for array in arrays]
+        program, self.validity = self._kept.keep(exact, Program(executable, *outcome)), validity
         for peer, model, before in spared:
             if peer.validity is before:
                 peer.validity = before.after_tracing([model, *peer._functions()], ())
@@ -205,7 +276,6 @@ class Programs:
         return {peer: model for peer, model in models.items() if model is not None}
 
 
-def _keep(cache: dict[Hashable, Any], key: Hashable, value: Any) -> None:
-    if len(cache) >= CAPACITY and key not in cache:
-        del cache[next(iter(cache))]
-    cache[key] = value
+def _call(key: Hashable, arrays: list[np.ndarray]) -> _Call:
+    kind = key, *[(array.ndim, array.dtype) for array in arrays]
+    return _Call(kind, [extent for array in arrays for extent in array.shape])

@@ -41,6 +41,7 @@ from typing import Any
 
 import numpy as np
 
+from lamina.ir.extents import SYMBOLIC
 from lamina.ir.parameter import Parameter
 from lamina.ir.tensor import Tensor
 from lamina.nn.programs import bytecode, guards, objects
@@ -268,6 +269,8 @@ class Dependencies:
     # Escaping values
 
     def _escape(self, value: Any) -> None:
+        if type(value) in SYMBOLIC:  # a trace has kept an extent, which later ones may read
+            value = value.pin()
         if value is MISSING or isinstance(value, _INERT) or not self._is_new(id(value), value):
             return
         self._note_source(value)

@@ -138,7 +138,7 @@ def _ppm_colours(image: Any, path: Path) -> np.ndarray:
     """Pillow keeps 16 bits only of a PGM, so the samples are read as one of thrice the width."""
     from PIL import Image
 
-    decoder, (_, _, width, height), offset, options = image.tile[0]
+    (decoder, _, offset, options), (width, height) = image.tile[0], image.size
     header = f"{'P2' if decoder == 'ppm_plain' else 'P5'} {3 * width} {height} {options[-1]}\n"
     with Image.open(io.BytesIO(header.encode() + path.read_bytes()[offset:])) as grey:
         return np.asarray(grey).reshape(height, width, 3)

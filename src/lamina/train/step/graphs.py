@@ -177,4 +177,4 @@ def keyed(graph: Graph, key: Tensor) -> Graph:
 
 def _samples(x: Activity) -> int:
     """The size of a batch: the first extent of its first array."""
-    return next((len(array) for array in tables.flatten(x)[0] if array.ndim), 1)
+    return next((array.shape[0] for array in tables.flatten(x)[0] if array.ndim), 1)

@@ -14,6 +14,7 @@ from lamina.ir import context
 from lamina.ir.composites.checks import requirement
 from lamina.ir.composites.noise import derived_key
 from lamina.ir.context import Mode, Origin, Phase
+from lamina.ir.extents import present
 from lamina.ir.graph import Graph
 from lamina.ir.parameter import Parameter
 from lamina.ir.primitives.leaves import as_tensor
@@ -84,9 +85,9 @@ class Learner:
 
         def record(given: Activity) -> Graph:
             rows, whole = given["rows"], given["data"]
-            example = tables.map_leaves(lambda array: array[: len(rows)], whole)
-            step = self._record(Purpose.FIT, *example)
-            return graphs.gathering(step, len(tables.flatten(x)[0][0]), tracing.placeholders(rows))
+            batch = tables.map_leaves(lambda y: _first_rows(y, *rows.shape), whole)
+            step, count = self._record(Purpose.FIT, *batch), tables.leaves(whole)[0].shape[0]
+            return graphs.gathering(step, count, tracing.placeholders(rows))
 
         @functools.cache
         def compiled(size: int) -> Callable[[np.ndarray], Readings]:
@@ -157,6 +158,11 @@ class Learner:
             result = passed.readings() if purpose is Purpose.FIT else passed.loss
             graph = passed.graph.replacing(result, passed.graph.effects + effects)
             return graphs.keyed(graph, self.noise_key())
+
+
+def _first_rows(data: np.ndarray | tracing.Example, count: int) -> tracing.Example:
+    array = data.array if isinstance(data, tracing.Example) else data
+    return tracing.Example(array[: present(count)], (count, *data.shape[1:]))
 
 
 def reserve_counter(model: Layer) -> None:

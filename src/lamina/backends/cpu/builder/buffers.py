@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from dataclasses import dataclass
@@ -11,8 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lamina.ir.dtypes import DType
+from lamina.ir.extents import as_extent
 from lamina.ir.graph import Operator
-from lamina.ir.primitives.movement import Broadcast, Region, Reshape, Slice, Transpose, permuted
+from lamina.ir.primitives.movement import Broadcast, Reshape, Slice, Transpose, permuted
+from lamina.ir.primitives.regions import Region, lengths
 from lamina.ir.tensor import Shape
 
 ABSOLUTE, ARENA, FIRST_ARRAY = 0, 1, 2
@@ -51,7 +52,7 @@ class Runtime(NamedTuple):
 
 
 def runtime(value: int) -> Any:
-    return tuple.__new__(Runtime, (int(value), ABSOLUTE))  # a plan makes thousands
+    return tuple.__new__(Runtime, (as_extent(value), ABSOLUTE))  # a plan makes thousands
 
 
 class Live(NamedTuple):
@@ -65,7 +66,6 @@ class Live(NamedTuple):
         return Runtime(0, self.slot), runtime(extent // self.rows)
 
 
-@functools.lru_cache(4096)
 def row_major(shape: Shape) -> Shape:
     strides = [1] * len(shape)
     for axis in reversed(range(1, len(shape))):
@@ -135,7 +135,7 @@ class Strided(NamedTuple):
     def sliced(self, region: Region) -> Strided:
         pairs = list(zip(region, self.strides, strict=True))
         return self._replace(
-            shape=tuple(map(len, region)),
+            shape=lengths(region),
             strides=tuple(span.step * stride for span, stride in pairs),
             offset=self.offset + sum(span.start * stride for span, stride in pairs),
         )
@@ -145,7 +145,7 @@ class Strided(NamedTuple):
         if shape == self.shape and 1 not in shape:
             return self
         strides = [0] * len(shape)
-        for old, new in matched_axes(self.shape, shape) if self.size else ():
+        for old, new in matched_axes(self.shape, shape) if self.size != 0 else ():
             for outer, inner in itertools.pairwise(old):
                 if self.strides[outer] != self.strides[inner] * self.shape[inner]:
                     return None
@@ -174,7 +174,6 @@ class Strided(NamedTuple):
         return result
 
 
-@functools.lru_cache(4096)
 def matched_axes(before: Shape, after: Shape) -> list[tuple[list[int], list[int]]]:
     """The shortest runs of axes that hold the same elements in two shapes, without unit axes."""
     old, new = ([axis for axis, n in enumerate(shape) if n != 1] for shape in (before, after))
@@ -184,6 +183,6 @@ def matched_axes(before: Shape, after: Shape) -> list[tuple[list[int], list[int]
         while (a := math.prod(before[i] for i in left)) != (
             b := math.prod(after[i] for i in right)
         ):
-            left.append(old.pop(0)) if a < b else right.append(new.pop(0))
+            right.append(new.pop(0)) if a % b == 0 else left.append(old.pop(0))
         runs.append((left, right))
     return runs

@@ -11,22 +11,24 @@ import copy
 import functools
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
+import operator
+from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from lamina import machine
-from lamina.backends.cpu.builder.buffers import Address, Buffer, Runtime, Strided, runtime
+from lamina.backends.cpu.builder.buffers import ABSOLUTE, Address, Buffer, Runtime, Strided, runtime
 from lamina.backends.cpu.codegen import jit
 from lamina.backends.cpu.codegen.control import define
 from lamina.backends.cpu.codegen.language import Pointer, Value, statement
 from lamina.backends.cpu.target import Target
 from lamina.ir.context import Origin
 from lamina.ir.dtypes import FLOAT, INT
+from lamina.ir.extents import SYMBOLIC, by_size_class, deferred, present, simplified
 from lamina.ir.graph import Node
-from lamina.memory import allocate
 from lamina.rounding import divide_up
 
 SCRATCH_BYTES = 4 << 20
@@ -36,7 +38,6 @@ ITEM_CYCLES = 8_000
 """Work is cut into items of about this cost or more: claiming one is then negligible."""
 MOST_ITEMS = 256
 MOST_PARTS = 64  # the limit where each item has a set-up, or a partial result, of its own
-MOST_TEMPLATES = 2048
 CONTROL_CYCLES = 20  # the cost of a kernel that only moves pointers, which reports leave out
 
 T = TypeVar("T", bound=type)
@@ -56,7 +57,18 @@ def frame() -> Pointer:
 
 def item_count(cycles: float, most: int = MOST_ITEMS) -> int:
     """How many items to cut work into: a power of two, so that threads get equal shares."""
+    return _item_count(cycles, most)
+
+
+@deferred
+def _item_count(cycles: float, most: int) -> int:
     return 1 << int(math.log2(min(max(cycles / ITEM_CYCLES, 1), max(most, 1))))
+
+
+@by_size_class
+def part_count(cycles: float, most: int) -> int:
+    """Into how many partial results to cut a sum. A single one needs no kernel that adds them."""
+    return item_count(cycles, min(MOST_PARTS, most))
 
 
 class Placeholder(str):
@@ -83,6 +95,8 @@ def _without_operands(value: Any, operands: list[Address | Runtime]) -> Any:
         if (kind := type(entry)) is Runtime or kind is Address:
             operands.append(entry)
             entry = _NUMBER if kind is Runtime else _pointer_to(entry.dtype)
+        elif kind in SYMBOLIC:  # compiled in, so the plan holds for this value alone
+            entry = entry.pin()
         elif isinstance(entry, tuple) and kind not in _STATIC_TYPES:
             entry = _without_operands(entry, operands)
         entries.append(entry)
@@ -156,9 +170,9 @@ class Fork(Call):
         target: Target,
         tasks: list[list[Entry]],
     ) -> None:
-        self.tasks, self.tables = tasks, allocate((len(tasks),), INT)
-        """The plan fills it with the address of each task's encoded instructions."""
-        tables = Strided.of(self.tables).address
+        self.tasks, self.tables = tasks, Buffer(8 * len(tasks), ABSOLUTE)
+        """The address of each task's instructions. It lies within the plan's table."""
+        tables = Address(self.tables, 0, INT)
         super().__init__(kernel, items, {**arguments, "tables": tables}, target)
 
     @property
@@ -169,13 +183,13 @@ class Fork(Call):
     def entry(self, title: str, repeats: int) -> Entry:
         """The plan entry for this call, where each task runs `repeats` times."""
         inner = [entry for task in self.tasks for entry in task]
-        names = dict.fromkeys(entry.description for entry in inner if entry.cycles > CONTROL_CYCLES)
+        names = dict.fromkeys(e.description for e in inner if present(e.cycles) > CONTROL_CYCLES)
         return Entry(
             self,
             f"{title}: {'; '.join(names)}",
             tuple(dict.fromkeys(origin for entry in inner for origin in entry.origins)),
-            sum(entry.cycles * entry.repeats for entry in inner),
-            sum(entry.flops * entry.repeats for entry in inner),
+            total_cycles(inner),
+            sum(present(entry.flops * entry.repeats) for entry in inner),
             repeats,
         )
 
@@ -217,13 +231,27 @@ class Entry:
     """How often it runs at most."""
 
 
+def total_cycles(entries: Iterable[Entry]) -> float:
+    """Equal costs are counted, because each term is computed anew for each shape."""
+    known, counts = 0.0, Counter[Any]()
+    for entry in entries:
+        if type(cycles := entry.cycles * entry.repeats) in SYMBOLIC:
+            counts[cycles] += 1
+        else:
+            known += cycles
+    return _weighted_sum((known, *counts), (1, *counts.values()))
+
+
+@deferred
+def _weighted_sum(values: tuple[float, ...], weights: tuple[int, ...]) -> float:
+    return float(sum(map(operator.mul, values, weights)))
+
+
 class Builder:
     """The instructions of one plan, as lowering appends them."""
 
     def __init__(self, target: Target, fixed_extents: Iterable[int], slots: int) -> None:
         self.target, self.slots = target, slots
-        self.templates: dict[Hashable, Any] = {}
-        """What `memoized` has recorded. The plans of one model share it."""
         self.entries: list[Entry] = []
         self.origins: tuple[Origin, ...] = ()
         self.cores = core_count()
@@ -249,7 +277,8 @@ class Builder:
 
         Others may change with the input, and must not cost a compilation each time.
         """
-        return extent if extent in self.fixed_extents else runtime(extent)
+        extent = simplified(extent)
+        return extent if type(extent) is int and extent in self.fixed_extents else runtime(extent)
 
     def launch(
         self,
@@ -260,41 +289,6 @@ class Builder:
         flops: int = 0,
         **arguments: Any,
     ) -> None:
-        if items:
+        if items != 0:
             call = Call(kernel, items, arguments, self.target)
             self.entries.append(Entry(call, description, self.origins, cycles, flops))
-
-    def memoized(
-        self, key: Hashable, arrays: Sequence[Strided], launch: Callable[[Sequence[Strided]], None]
-    ) -> None:
-        """`launch(arrays)`, whose calls must depend only on `key` and on the arrays' layouts.
-
-        A new batch size leaves much of a plan as it was, such as all work on the weights. Those
-        calls are copied from a template, and only their addresses are filled in.
-        """
-        if any(array.buffer is None for array in arrays):
-            launch(arrays)
-            return
-        layouts = [(x.dtype, x.shape, x.strides, x.live) for x in arrays]
-        key = (key, self.target, self.fixed_extents, *layouts)
-        if (template := self.templates.get(key)) is None:
-            dummies = [Strided(Buffer(0), x.dtype, x.shape, x.strides, 0, x.live) for x in arrays]
-            main, self.entries = self.entries, []
-            launch(dummies)
-            template, self.entries = ([x.buffer for x in dummies], self.entries), main
-            if len(self.templates) >= MOST_TEMPLATES:
-                self.templates.clear()
-            self.templates[key] = template
-        actual = dict(zip(template[0], [array.address for array in arrays], strict=True))
-
-        def relocated(address: Address) -> Address:
-            if address.buffer not in actual:  # a temporary of the launch
-                actual[address.buffer] = Address(Buffer(address.buffer.size), 0, address.dtype)
-            buffer, offset, _ = actual[address.buffer]
-            return Address(buffer, offset + address.offset, address.dtype)
-
-        for entry in template[1]:
-            call = copy.copy(entry.action)
-            assert isinstance(call, Call)
-            call.operands = [relocated(x) if type(x) is Address else x for x in call.operands]
-            self.entries.append(Entry(call, entry.description, self.origins, entry.cycles))

@@ -6,75 +6,32 @@ import ctypes
 import dataclasses
 import math
 import time
-import weakref
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from operator import attrgetter
 
 import numpy as np
 
 from lamina import memory
-from lamina.backends.cpu.builder.arena import place
-from lamina.backends.cpu.builder.buffers import ABSOLUTE, ARENA, Address, Buffer, Runtime, Strided
-from lamina.backends.cpu.builder.calls import SCRATCH_BYTES, Branch, Entry, Fork, Pause
+from lamina.backends.cpu.builder.buffers import Strided
+from lamina.backends.cpu.builder.calls import SCRATCH_BYTES, Entry, Pause
 from lamina.backends.cpu.execute import threads
-from lamina.backends.cpu.execute.walker import Code, Field, Header
+from lamina.backends.cpu.execute.template import Template
+from lamina.backends.cpu.execute.walker import Header
+from lamina.backends.cpu.execute.workspace import Workspace
 from lamina.errors import StateError, located
 from lamina.ir import parameter
-from lamina.ir.graph import Node, Primitive
+from lamina.ir.extents import Binding, present
+from lamina.ir.graph import Primitive
 from lamina.ir.parameter import Parameter
 from lamina.ir.parameter_lock import Access
+from lamina.ir.primitives.effects import Require
 from lamina.ir.primitives.host import conformed
-from lamina.ir.tensor import Spec
-from lamina.memory import SLACK, GuardedLayout, allocate
-from lamina.rounding import round_up
-
-WAKING_CYCLES = 150_000
-"""A plan that costs less than this runs on the caller's thread alone."""
+from lamina.memory import GuardedLayout, allocate
 
 _writes = parameter.writes.data
-
-
-class Arena(NamedTuple):
-    """The memory of one call: its frame, its buffers and the caller's scratch."""
-
-    size: int
-    address: int
-    memory: np.ndarray
-
-    @staticmethod
-    def of(size: int) -> Arena:
-        block = allocate((size,), np.uint8)
-        return Arena(size, block.ctypes.data, block)
-
-
-class Workspace:
-    """What the plans of one model share: arenas, prepared values and recorded launches."""
-
-    def __init__(self) -> None:
-        self.idle: list[Arena] = []
-        self.prepared: weakref.WeakValueDictionary[Hashable, Prepared] = (
-            weakref.WeakValueDictionary()
-        )
-        self.templates: dict[Hashable, Any] = {}
-        self._reserved: tuple[Arena, np.ndarray] | None = None
-
-    def reserved(self, size: int) -> tuple[Arena, np.ndarray]:
-        """The arena that shortcuts share, and the word that they lock it with."""
-        # Threads that race here get one each, which is as good.
-        self._reserved = self._reserved or (Arena.of(size), np.zeros(1, np.int64))
-        return self._reserved
-
-    def borrow(self, size: int) -> Arena:
-        """An arena for this caller alone. Append it to `idle` afterwards."""
-        try:
-            arena = self.idle.pop()
-            if arena.size >= size:
-                return arena
-            del arena
-        except IndexError:
-            pass
-        return Arena.of(size)
+_NO_ACCESS = Access()
+_is_parallel = attrgetter("plan.is_parallel")
 
 
 class Prepared:
@@ -97,27 +54,6 @@ class Prepared:
                 self.plan._fill([self.memory], None)  # under the lock of the plan that needs it
                 self.plan.workspace.idle.clear()
                 self._versions = versions
-
-
-def _detached(entry: Entry) -> Entry:
-    """`entry` without its graph, whose cycles would keep the parameters of a dropped model."""
-    if not isinstance(pause := entry.action, Pause):
-        return entry
-    old = pause.node
-    node = Node(old.operator, (), old.argument_structure, old.outputs, old.structure)
-    node.origin = old.origin
-    return dataclasses.replace(entry, action=pause._replace(node=node))
-
-
-def _guard(buffers: Iterable[Buffer], frame: int) -> GuardedLayout:
-    """Lay the arena out for `LAMINA_CHECK=1`: the frame, each buffer, and then the scratch."""
-    own = [buffer for buffer in dict.fromkeys(buffers) if buffer.slot == ARENA]
-    guarded = GuardedLayout(
-        [frame, *(each.size + SLACK * each.overread for each in own), SCRATCH_BYTES]
-    )
-    for buffer, start in zip(own, guarded.starts[1:-1], strict=True):
-        buffer.offset = start - guarded.starts[0]
-    return guarded
 
 
 @contextmanager
@@ -143,76 +79,38 @@ def _guarded(
 
 
 class Plan:
-    """An executable: call it with canonical arrays, and it returns fresh ones."""
+    """An executable: call it with canonical arrays, and it returns fresh ones.
+
+    It is `template` at one shape: that of the trace, or else the one that gave `binding`.
+    """
 
     def __init__(
         self,
-        entries: list[Entry],
-        slots: int,
-        results: list[Spec],
+        template: Template,
         prepared: list[Prepared],
         workspace: Workspace,
+        binding: Binding | None = None,
     ) -> None:
-        self.entries, self.results, self.prepared = [*map(_detached, entries)], results, prepared
-        self.workspace = workspace
-        self.is_parallel = sum(entry.cycles * entry.repeats for entry in entries) > WAKING_CYCLES
-        self._wakes = self.is_parallel or any(each.plan.is_parallel for each in prepared)
-        self.access = Access()
-        """The parameters that it uses. Whoever knows the graph sets this."""
-        frame, uses = (
-            round_up(8 * slots, memory.ALIGNMENT),
-            [entry.action.buffers for entry in entries],
-        )
-        self.arena_bytes = place(uses, frame)
-        results_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in results)
+        values, self._at = binding or Binding(present(tuple(template.unknowns)), present)
+        self.template, self.prepared, self.workspace = template, prepared, workspace
+        self.entries, self.results = template.entries, template.results(values)
+        self.arena_bytes, self.guarded = template.arena_bytes(values), template.guarded(values)
+        results_bytes = sum([math.prod(shape) * dtype.itemsize for shape, dtype in self.results])
         memory.require(self.arena_bytes + results_bytes, "the results and working memory of a call")
-        self.guarded = None
-        if memory.is_checking():
-            self.guarded = _guard([buffer for used in uses for buffer in used], frame)
-        self._tasks: list[np.ndarray] = []
-        self._table = self._encoded(entries, self.is_parallel)
-        self.address, self._end = self._table.ctypes.data, len(entries)
-        self._size = self.arena_bytes + SCRATCH_BYTES
+        self._table, self.address = template.table(values)
+        self.is_parallel = bool(self._table[Header.POOL])
+        self._wakes = self.is_parallel or any(map(_is_parallel, prepared))
+        self.access = _NO_ACCESS
+        """The parameters that it uses. Whoever knows the graph sets this."""
+        self._end, self._size = len(self.entries), self.arena_bytes + SCRATCH_BYTES
         self._run = threads.entry_point()
         self.writes_seen = -1
 
-    def _encoded(self, entries: list[Entry], is_parallel: bool) -> np.ndarray:
-        def pair(operand: Address | Runtime) -> tuple[int, int]:
-            if isinstance(operand, Runtime):
-                return operand.slot, operand.value
-            return operand.buffer.slot, operand.buffer.offset + operand.offset
-
-        words = [
-            threads.pool.block.ctypes.data * is_parallel,
-            self.guarded.starts[-1] - self.guarded.starts[0] if self.guarded else self.arena_bytes,
-            len(entries),
-        ]
-        start = len(Header) + len(Field) * len(entries)
-        operands: list[int] = []
-        for entry in entries:
-            action = entry.action
-            if isinstance(action, Fork):
-                tasks = [self._encoded(task, False) for task in action.tasks]
-                action.tables[:] = [task.ctypes.data for task in tasks]
-                self._tasks += tasks
-            if isinstance(action, Pause):
-                words += [Code.PAUSE, *pair(action.condition.address), 0, 0]
-            elif isinstance(action, Branch):
-                code = Code.BRANCH_IF if action.taken else Code.BRANCH_UNLESS
-                words += [code, action.slot, action.distance, 0, 0]
-            else:
-                code = Code.PARALLEL if action.items > 1 else Code.SERIAL
-                words += [
-                    code,
-                    ABSOLUTE,
-                    action.items,
-                    action.kernel.address(),
-                    8 * (start + len(operands)),
-                ]
-                operands += [word for operand in action.operands for word in pair(operand)]
-        table = np.array(words + operands, np.int64)
-        table[len(Header) + Field.OPERANDS : start : len(Field)] += table.ctypes.data
-        return table
+    def bound(self, binding: Binding) -> Plan:
+        """The plan for another shape of the same family."""
+        plan = Plan(self.template, self.prepared, self.workspace, binding)
+        plan.access, plan.writes_seen = self.access, self.writes_seen
+        return plan
 
     def __call__(self, *inputs: np.ndarray) -> list[np.ndarray]:
         try:
@@ -269,18 +167,19 @@ class Plan:
 
     def _evaluate(self, entry: Entry, arena: int) -> None:
         def array(strided: Strided) -> np.ndarray:
-            buffer, offset, dtype = strided.address
+            buffer, offset, dtype = (strided := self._at(strided)).address
             base = ctypes.c_int64.from_address(arena + 8 * buffer.slot).value
             block = ctypes.c_char * (strided.size * dtype.itemsize)
             return np.ndarray(
-                strided.shape, dtype, block.from_address(base + buffer.offset + offset)
+                strided.shape, dtype, block.from_address(base + self._at(buffer.offset) + offset)
             )
 
         pause = entry.action
         assert isinstance(pause, Pause) and isinstance(pause.node.operator, Primitive)
+        operator = pause.node.operator
+        if isinstance(operator, Require):
+            operator = dataclasses.replace(operator, message=self._at(operator.message))
         with located(pause.node.origin.label):
-            result = pause.node.operator.evaluate(
-                *pause.node.arguments([*map(array, pause.inputs)])
-            )
+            result = operator.evaluate(*pause.node.arguments([*map(array, pause.inputs)]))
             for output, value in zip(pause.outputs, conformed(result, pause.node), strict=True):
                 array(output)[...] = value

@@ -3,14 +3,14 @@
     table                            pool: one work queue for each thread
     +---------------------------+
     | header                    |    queue 0       queue 1       queue 2
-    | SERIAL    kernel, 1 item  |    (caller)      (worker)      (worker)
-    | PARALLEL  kernel, 9 items | -> items 0..2    items 3..5    items 6..8
+    | CALL      kernel, 1 item  |    (caller)      (worker)      (worker)
+    | CALL      kernel, 9 items | -> items 0..2    items 3..5    items 6..8
     | BRANCH    back by 2       |        |             ^
     | PAUSE     return to Python|        +-- steals ---+  once its own queue is empty
     | operands  (slot, offset)  |
     +---------------------------+    an operand's value is frame[slot] + offset
 
-For a parallel instruction, the caller that owns the pool gives each queue a range of the items. A
+For a call of several items, the caller that owns the pool gives each queue a range of the items. A
 thread claims an item by atomically advancing a range. It reads the instruction only after a claim
 has succeeded, and the caller moves on only when every item is reported done, so a late thread is
 harmless. A queue fits one cache line, because moving a line between cores costs up to 100 ns.
@@ -45,11 +45,10 @@ from lamina.ir.dtypes import BOOL, INT
 class Code(IntEnum):
     """What an instruction does."""
 
-    SERIAL = 0
-    PARALLEL = 1
-    PAUSE = 2
-    BRANCH_IF = 3
-    BRANCH_UNLESS = 4
+    CALL = 0
+    PAUSE = 1
+    BRANCH_IF = 2
+    BRANCH_UNLESS = 3
 
 
 class Field(IntEnum):
@@ -226,8 +225,9 @@ def walk(table: Pointer, frame: Pointer, scratch: Pointer, start: Value, single:
         with when(code.equals(Code.PAUSE)), when((frame.follow(slot, BOOL) + offset)[0]):
             counter.value = ~counter.value
             leave_if(literal(1, BOOL))
-        with when(code < Code.PAUSE):
-            items, shared = frame[slot] + offset, code.equals(Code.PARALLEL) & owner.value
+        with when(code.equals(Code.CALL)):
+            items = frame[slot] + offset
+            shared = (items > 1) & owner.value
             with when(shared):
                 _run_parallel(pool, entry, items, frame, scratch)
             for item in loop(0, select(shared, 0, items)):

@@ -8,6 +8,7 @@ from lamina.backends.cpu.builder.calls import MOST_ITEMS, MOST_PARTS, Builder, i
 from lamina.backends.cpu.codegen.control import loop, vectors, when
 from lamina.backends.cpu.codegen.language import Index, Pointer, Value, least, zeros
 from lamina.backends.cpu.kernels.elementwise import loops
+from lamina.ir import extents
 from lamina.ir.dtypes import INT
 from lamina.rounding import divide_up
 
@@ -117,7 +118,7 @@ def launch(
         ROW_CYCLES + VECTOR_CYCLES * width / builder.target.lanes
     )
     # Every item of a scatter reads all positions, so narrow rows get few items.
-    most = min(MOST_PARTS, 2 * width) if adds else MOST_ITEMS
+    most = extents.least(MOST_PARTS, 2 * width) if adds else MOST_ITEMS
     per_item = divide_up(split, item_count(cycles, most))
     builder.launch(
         kernel,

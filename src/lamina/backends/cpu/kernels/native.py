@@ -47,8 +47,8 @@ class Epilogue(NamedTuple):
         )
         for (_, fold), partial, sink in zip(self.formula.results, targets, self.sinks, strict=True):
             if fold:
-                axes = (0,) if sink.strides[1] else (0, 1)
-                final = sink._replace(shape=(1, sink.shape[1] if sink.strides[1] else 1))
+                axes = (0,) if sink.strides[1] != 0 else (0, 1)
+                final = sink._replace(shape=(1, sink.shape[1] if sink.strides[1] != 0 else 1))
                 loops.run(
                     builder,
                     identity(LOAD, sink.dtype, fold),
@@ -56,6 +56,7 @@ class Epilogue(NamedTuple):
                     [final],
                     partial.shape,
                     axes,
+                    is_partial=True,
                 )
 
 

@@ -12,7 +12,6 @@ from lamina.backends.cpu.builder.buffers import FIRST_ARRAY, Buffer, Live, Strid
 from lamina.backends.cpu.builder.calls import Builder, Entry, Pause
 from lamina.backends.cpu.codegen.control import loop
 from lamina.backends.cpu.codegen.language import Index, Pointer, Value
-from lamina.backends.cpu.execute.plan import Workspace
 from lamina.backends.cpu.execute.walker import atomically
 from lamina.backends.cpu.kernels import indexing, schedule
 from lamina.backends.cpu.kernels.elementwise import loops
@@ -38,14 +37,15 @@ from lamina.backends.cpu.target import Target
 from lamina.ir import parameter
 from lamina.ir.context import Origin, Phase
 from lamina.ir.convert import ConvertBase
-from lamina.ir.dtypes import BOOL, INT
+from lamina.ir.dtypes import BOOL, INT, DType
+from lamina.ir.extents import deferred
 from lamina.ir.graph import Graph, Node
 from lamina.ir.parameter import Parameter
 from lamina.ir.primitives.effects import Require
 from lamina.ir.primitives.elementwise import Cast, Elementwise
 from lamina.ir.primitives.host import HostCall
 from lamina.ir.primitives.indexing import FirstEqual, Gather, ReplaceRows, ScatterAdd
-from lamina.ir.primitives.leaves import Constant, Input, Iota
+from lamina.ir.primitives.leaves import Constant, Input, Iota, Number
 from lamina.ir.primitives.movement import Concatenate, Pad, View
 from lamina.ir.primitives.reduction import Reduce
 from lamina.ir.recurrence.bodies import Body
@@ -54,7 +54,7 @@ from lamina.ir.tensor import Tensor
 from lamina.memory import allocate
 
 _LOWERED = (
-    *(Constant, Iota, Stored, LoadPrepared, View, Elementwise, Cast, Reduce, Store),
+    *(Constant, Number, Iota, Stored, LoadPrepared, View, Elementwise, Cast, Reduce, Store),
     *(Native, Concatenate, Pad, Gather, ScatterAdd, Require, HostCall, Materialize, Loop, Schedule),
     *(FirstEqual, ReplaceRows, Defer, Slices),
 )
@@ -66,16 +66,26 @@ def _constant(values: np.ndarray) -> Strided:
     return Strided.of(memory)
 
 
+@deferred
+def _bits(value: float, dtype: DType) -> int:
+    """The word whose first bytes are `value` in `dtype`."""
+    with np.errstate(all="ignore"):
+        return int.from_bytes(np.array(value).astype(dtype).tobytes(), "little", signed=True)
+
+
+def store_word(item: Value, word: Pointer, bits: Index) -> None:
+    word[0] = bits
+
+
 def advance_versions(item: Value, addresses: Pointer, count: Index) -> None:
     for index in loop(0, count):
         atomically("add", addresses.follow(index, INT), 1)  # atomic: the last counter is global
 
 
-def lower(graph: Graph, target: Target, fixed_extents: set[int], workspace: Workspace) -> Builder:
+def lower(graph: Graph, target: Target, fixed_extents: set[int]) -> Builder:
     """The whole plan: compute, write the outputs, and only then assign the parameters."""
     first_output = FIRST_ARRAY + len(graph.inputs)
     builder = Builder(target, fixed_extents, first_output + len(graph.outputs))
-    builder.templates = workspace.templates
     given = [_in_slot(tensor, slot) for slot, tensor in enumerate(graph.inputs, FIRST_ARRAY)]
     lowering = Lowering(graph, builder, given)
     arrays = lowering.convert(graph)
@@ -243,6 +253,11 @@ class Lowering(ConvertBase[Strided]):
             case Constant() as constant:
                 with np.errstate(over="ignore"):
                     return [_constant(constant.evaluate().astype(constant.dtype))]
+            case Number(value, dtype):
+                cell = Strided.empty((1,), INT)
+                bits = runtime(_bits(value, dtype))
+                self.builder.launch(store_word, "number", 1, 1, word=cell.address, bits=bits)
+                return [Strided(cell.buffer, dtype, (), ())]
             case Iota(shape):
                 return [Strided.over(None, shape, INT)]
             case Defer():
@@ -376,7 +391,7 @@ def _epilogue(
         return None
     sources, sinks = arrays[: len(sources)], arrays[len(sources) :]
     if any(
-        result.fold and sink.strides[0]
+        result.fold and sink.strides[0] != 0
         for result, sink in zip(group.formula.results, sinks, strict=True)
     ):
         return None

@@ -15,6 +15,7 @@ from lamina.backends.cpu.execute import walker
 from lamina.backends.cpu.kernels.schedule import BYTE
 from lamina.backends.cpu.target import Target
 from lamina.ir.dtypes import INT
+from lamina.ir.extents import least
 from lamina.memory import ALIGNMENT, SLACK, is_checking
 from lamina.rounding import round_up
 
@@ -102,7 +103,7 @@ def parallel_for(builder: Builder, total: int, shared: Sequence[Strided]) -> Ite
     if not is_checking():
         kept = {array.buffer for array in shared}
         uses = [[b for b in e.action.buffers if b.slot == ARENA and b not in kept] for e in entries]
-        items = min(total, builder.enough_items, 2 * builder.cores)  # each takes memory
+        items = least(total, builder.enough_items, 2 * builder.cores)  # each takes memory
         size = place(uses, size) + SLACK
         for buffer in itertools.chain(*uses):
             buffer.slot = base

@@ -18,7 +18,6 @@ A group that takes a producer's result becomes its epilogue. Assignments come la
 the arithmetic that only they use.
 """
 
-import functools
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -57,7 +56,6 @@ Time = tuple[float, int]
 COMMIT: Time = (math.inf, 0)
 
 
-@functools.lru_cache(4096)
 def squeezed(shape: Shape) -> Shape:
     return tuple([extent for extent in shape if extent != 1])
 

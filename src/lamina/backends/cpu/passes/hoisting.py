@@ -4,12 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from lamina.backends.cpu.builder.buffers import Strided
-from lamina.backends.cpu.execute.plan import Plan, Prepared, Workspace
+from lamina.backends.cpu.execute.plan import Plan, Prepared
+from lamina.backends.cpu.execute.workspace import Workspace
 from lamina.backends.cpu.kernels.conv.convolution import DirectConvolution
 from lamina.backends.cpu.kernels.gemm.matmul import Product
 from lamina.backends.cpu.kernels.native import Native
 from lamina.backends.cpu.passes.layout import Store, Stored, underlying
 from lamina.ir.context import Phase
+from lamina.ir.extents import is_symbolic
 from lamina.ir.graph import Graph, Node, Operator, ancestry
 from lamina.ir.primitives.effects import Assign, Require
 from lamina.ir.primitives.elementwise import Cast, Elementwise
@@ -50,6 +52,7 @@ def fixed_tensors(graph: Graph) -> set[Tensor]:
         operator = node.operator
         varies = (
             isinstance(operator, Input | Require | Assign | Store)
+            or is_symbolic(operator)
             or _calls_python(node)
             or (isinstance(operator, Read | Stored) and operator.parameter in assigned)
         )
@@ -66,7 +69,9 @@ def _calls_python(node: Node) -> bool:
 
 def _reads_in_place(reader: Operator, position: int, array: Strided) -> bool:
     """Whether `reader` takes this operand as it lies, without copying it or gathering lanes."""
-    axes = [(n, stride) for n, stride in zip(array.shape, array.strides, strict=True) if stride]
+    axes = [
+        (n, stride) for n, stride in zip(array.shape, array.strides, strict=True) if stride != 0
+    ]
     if not axes or (isinstance(reader, Product) and position == 0):
         return True
     if isinstance(reader, _DENSE_READERS) and not isinstance(reader, Product | DirectConvolution):

@@ -109,7 +109,7 @@ def choose_layouts(graph: Graph, optimize: bool = True, fixed: Container[Tensor]
         if isinstance(operator, Iota) or (
             pointwise
             and all(x in from_iota or x.size == 1 for x in inputs)
-            and node.outputs[0].size > 1
+            and node.outputs[0].size not in (0, 1)
         ):
             result: Tensor = node.on(inputs)
             from_iota.add(result)
@@ -213,7 +213,7 @@ def materialize_parts(graph: Graph) -> Graph:
     def rule(node: Node, inputs: list[Tensor]) -> Tensor | None:
         if not isinstance(node.operator, Concatenate):
             return None
-        joined: Tensor = node.operator(*[_materialized(x) for x in inputs if x.size])
+        joined: Tensor = node.operator(*[_materialized(x) for x in inputs if x.size != 0])
         return joined
 
     joins = any(isinstance(node.operator, Concatenate) for node in graph.nodes)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from lamina.backends.cpu.kernels.elementwise import functions
 from lamina.ir.context import Phase
+from lamina.ir.extents import is_less
 from lamina.ir.graph import Graph, Node, Operator
 from lamina.ir.primitives.elementwise import Elementwise
 from lamina.ir.tensor import Spec, Tensor
@@ -43,7 +44,9 @@ def _recipes(graph: Graph) -> tuple[dict[Tensor, Recipe], set[Tensor]]:
     forward = [
         node
         for node in graph.nodes
-        if _is_elementwise(node) and not _is_backward(node) and node.outputs[0].size >= LARGE
+        if _is_elementwise(node)
+        and not _is_backward(node)
+        and not is_less(node.outputs[0].size, LARGE)
     ]
     stored = {y for y, users in graph.users.items() if not all(map(_is_elementwise, users))}
     needed = {y for y, users in graph.users.items() if any(map(_is_backward, users))}
@@ -56,7 +59,9 @@ def _recipes(graph: Graph) -> tuple[dict[Tensor, Recipe], set[Tensor]]:
         (y,) = node.outputs
         assert isinstance(node.operator, Elementwise)
         parts = [
-            recipes.get(x, Recipe(frozenset([x]))) for x in {*node.inputs} if 16 * x.size > y.size
+            recipes.get(x, Recipe(frozenset([x])))
+            for x in {*node.inputs}
+            if is_less(y.size, 16 * x.size)
         ]
         sources = frozenset().union(*(part.sources for part in parts))
         cost = sum(part.cost for part in parts) + functions.cost(node.operator.function)
@@ -69,7 +74,7 @@ def _recipes(graph: Graph) -> tuple[dict[Tensor, Recipe], set[Tensor]]:
 
 def recompute(graph: Graph) -> Graph:
     """Do not keep an activation that is a cheap function of others which are kept anyway."""
-    if not any(y.size >= LARGE and _is_backward(y.node) for y in graph.users):
+    if not any(_is_backward(y.node) and not is_less(y.size, LARGE) for y in graph.users):
         return graph
     recipes, dropped = _recipes(graph)
     copies: dict[tuple[Tensor, Tensor, bool], Tensor] = {}

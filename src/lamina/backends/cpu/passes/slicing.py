@@ -3,6 +3,7 @@
 What passes between them then stays in one core's cache, and no thread waits for another.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -10,6 +11,7 @@ from lamina import tables
 from lamina.backends.cpu.target import Target
 from lamina.ir import context
 from lamina.ir.context import Phase
+from lamina.ir.extents import by_size_class
 from lamina.ir.graph import Graph, Node, Operator
 from lamina.ir.primitives.convolution import Convolution, TransposedConvolution
 from lamina.ir.primitives.elementwise import Cast, Elementwise
@@ -23,7 +25,7 @@ CONVOLUTIONS = Convolution | TransposedConvolution
 HEAVY = CONVOLUTIONS | MaxPool | SumPool
 WEIGHT_BYTES = 16
 """What a weight may take once Winograd has transformed it."""
-LEAST_SLICES, MOST_SLICES = 32, 4096
+LEAST_SLICES = 32
 """Each slice is one thread's, so few would leave cores idle."""
 
 
@@ -37,7 +39,7 @@ class Slices(Operator):
     __eq__, __hash__ = object.__eq__, object.__hash__
 
     def infer(self, steps: list[Tensor], captured: list[Tensor]) -> list[Spec]:
-        return [Spec((self.count * len(y), *y.shape[1:]), y.dtype) for y in self.body.outputs]
+        return [Spec((self.count * y.shape[0], *y.shape[1:]), y.dtype) for y in self.body.outputs]
 
 
 @dataclass
@@ -69,7 +71,11 @@ class Chain:
                 gains = weights <= self.room
             case operator:
                 gains = isinstance(operator, MaxPool | SumPool)
-        if gains and self.keeps_apart(node) and all(x.size for x in (*node.outputs, *node.inputs)):
+        if (
+            gains
+            and self.keeps_apart(node)
+            and all(x.size != 0 for x in (*node.outputs, *node.inputs))
+        ):
             self.nodes.append(node)
             self.made.update(node.outputs)
             self.room -= weights
@@ -87,7 +93,7 @@ class Chain:
                 return inner.get(x, x)
             arguments = captured if axis is None else steps
             if x not in arguments:
-                shape = x.shape if axis is None else (len(x) // self.count, *x.shape[1:])
+                shape = x.shape if axis is None else (x.shape[0] // self.count, *x.shape[1:])
                 arguments[x] = Argument(shape, x.dtype)()
             return arguments[x]
 
@@ -98,18 +104,25 @@ class Chain:
         return body, list(steps), list(captured)
 
 
+@by_size_class
+def _slice_height(target: Target, batch: int, sample: int) -> int:
+    """The most samples of `sample` elements in a slice: a power of two, or 0 for no slices."""
+    if 4 * batch * sample <= target.level2 // 2 or batch < LEAST_SLICES:
+        return 0
+    fitting = min(batch // LEAST_SLICES, target.level2 // 8 // (4 * sample))
+    return 1 << max(fitting.bit_length() - 1, 0)
+
+
 def _begun(node: Node, target: Target) -> Chain | None:
     """The chain that starts with `node`, if its result would not stay in the cache."""
     if not isinstance(node.operator, CONVOLUTIONS):
         return None
-    y = node.outputs[0]
-    if 4 * y.size <= target.level2 // 2 or len(y) < LEAST_SLICES:
+    batch, *sample = node.outputs[0].shape
+    if 0 in (batch, *sample) or not (height := _slice_height(target, batch, math.prod(sample))):
         return None
-    counts = [n for n in range(LEAST_SLICES, min(len(y), MOST_SLICES) + 1) if len(y) % n == 0]
-    if not counts:
-        return None
-    count = next((n for n in counts if 4 * y.size // n <= target.level2 // 8), counts[-1])
-    chain = Chain(len(y), count, target.level2 // 2)
+    while batch % height:
+        height //= 2
+    chain = Chain(batch, batch // height, target.level2 // 2)
     return chain if chain.take(node) else None
 
 

@@ -27,6 +27,7 @@ from lamina.backends.cpu.target import Target
 from lamina.ir.primitives.convolution import TransposedConvolution
 from lamina.ir.primitives.matmul import flipped
 from lamina.ir.primitives.movement import Slice, pad
+from lamina.ir.primitives.regions import Span
 from lamina.ir.primitives.windows import Window, Windows, slid_shape
 from lamina.ir.tensor import Tensor
 from lamina.memory import SLACK
@@ -82,12 +83,16 @@ def transposed(context: Context, y: Tensor, weight: Tensor, operator: Transposed
         rows = weight.reshape(first[0].size, 1, -1, outputs)
         partials = transposed(context, y, rows, replace(operator, windows=first, extents=sides))
         return ReduceWindow(TAP_SUM, second, extents)(partials)[0]
-    if groups == 1 and all(w.stride == 1 and max(w.before, w.after) < w.span for w in windows):
+    if groups == 1 and all(
+        w.stride == 1 and w.before < w.span and w.after < w.span for w in windows
+    ):
         # The transpose of a convolution with stride 1 is one with the weights mirrored.
         down, across = (
             w._replace(before=w.span - 1 - w.before, after=w.span - 1 - w.after) for w in windows
         )
-        mirror = Slice((*[range(size)[::-1] for size in sizes], range(depth), range(outputs)))
+        mirror = Slice(
+            (*[Span(size - 1, size, -1) for size in sizes], Span(0, depth), Span(0, outputs))
+        )
         x = _planar_or_winograd(context, y, flipped(mirror(weight)), (down, across))
         if x is not None:
             return x

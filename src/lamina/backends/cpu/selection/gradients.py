@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lamina.backends.cpu.builder.calls import MOST_PARTS, item_count
+from lamina.backends.cpu.builder.calls import part_count
 from lamina.backends.cpu.kernels.conv.channelwise import (
     DepthwiseWeightGradient,
     groups_fit_vector,
@@ -33,7 +33,7 @@ def weight_gradient(
         return direct_gradient(target, x, cotangent, windows, groups)
     # Grids of unequal size would be padded, and zero times a NaN would reach other taps.
     sides = zip(windows, cotangent.shape[1:3], strict=True)
-    if SpaceToBatch.suits(windows) and all(extent % w.dilation == 0 for w, extent in sides):
+    if SpaceToBatch.suits(windows) and not any(extent % w.dilation for w, extent in sides):
         dilation = SpaceToBatch(x.shape, windows)
         pair = dilation.split(x), dilation.split_outputs(cotangent)
         if (found := winograd.weight_gradient(target, *pair, dilation.dense)) is not None:
@@ -45,10 +45,9 @@ def weight_gradient(
 
 def _run_of_pixels(target: Target, window: Window, width: int, outputs: int) -> int:
     """How many adjacent pixels' cotangents to put in one vector, if few channels leave it empty."""
-    runs = [run for run in range(1, target.lanes // outputs + 1) if width % run == 0]
     if window.dilation > 1 or window.size <= window.stride:
         return 1
-    return max(runs, default=1)
+    return next((run for run in range(target.lanes // outputs, 1, -1) if not width % run), 1)
 
 
 def _by_runs(target: Target, x: Tensor, cotangent: Tensor, windows: Windows, run: int) -> Tensor:
@@ -77,7 +76,7 @@ def direct_gradient(
     read = pixels * (depth + outputs // groups)
     affordable = read // (READ_PER_WRITTEN * weights * outputs // groups)
     cycles = pixels * weights * divide_up(outputs, target.lanes) / 2
-    parts = item_count(cycles, min(MOST_PARTS, affordable))
+    parts = part_count(cycles, affordable)
     if count and 4 * weights * outputs <= target.level2 // 2:
         parts = max(parts, 2)  # so that a longer sequence needs no new kernel to add parts
     return DirectWeightGradient(windows, groups, parts)(x, cotangent, *count).sum(0)

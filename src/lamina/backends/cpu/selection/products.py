@@ -1,6 +1,7 @@
 """Choosing the kernel for a matrix product, and for a convolution that is computed as one."""
 
 import math
+import operator
 from typing import Any, NamedTuple
 
 from lamina.backends.cpu.kernels.conv.channelwise import MAXIMUM, ReduceWindow
@@ -12,6 +13,7 @@ from lamina.backends.cpu.kernels.gemm.tile import Pack, PanelFormat, is_column_m
 from lamina.backends.cpu.kernels.geometry import POINT
 from lamina.backends.cpu.selection.gradients import weight_gradient
 from lamina.backends.cpu.target import Target
+from lamina.ir.extents import by_size_class, greatest, is_less, is_symbolic, may_exceed
 from lamina.ir.primitives.elementwise import Elementwise
 from lamina.ir.primitives.matmul import flipped
 from lamina.ir.primitives.movement import Concatenate, Pad, View
@@ -45,10 +47,12 @@ def matrix_product(context: Context, a: Tensor, b: Tensor) -> Any:
     """`product`, or the transpose of `bᵀ aᵀ` if that suits the operands' layouts."""
     (rows, depth), columns = a.shape[-2:], b.shape[-1]
     if a.ndim == b.ndim == 2 and not context.fixed:
-        if is_column_major(a) and depth > LONG_DEPTH:
+        if is_column_major(a) and is_less(LONG_DEPTH, depth):
             x, cotangent = (matrix.reshape(1, 1, depth, -1) for matrix in (flipped(a), b))
             return weight_gradient(context.target, x, cotangent, POINT, 1).reshape(rows, columns)
-        if is_column_major(b) and max(2 * rows * (depth + columns), SMALL_MATRIX) < depth * columns:
+        if is_column_major(b) and is_less(
+            greatest(2 * rows * (depth + columns), SMALL_MATRIX), depth * columns
+        ):
             # Transposing the small operand and the result is cheaper than transposing `b`.
             return flipped(product(context, flipped(b), flipped(a)))
     return product(context, a, b)
@@ -56,13 +60,13 @@ def matrix_product(context: Context, a: Tensor, b: Tensor) -> Any:
 
 def product(context: Context, a: Tensor, b: Tensor) -> Any:
     rows = a.size // a.shape[-1] if b.ndim == 2 else a.shape[-2]
-    if b.ndim == 2:
+    if b.ndim == 2 and not is_symbolic(b.shape):  # these kernels have its extents compiled in
         is_ready = (
             context.fixed
             and not is_column_major(b)
             and sparse_row.is_profitable(context.target, *b.shape)
         )
-        if rows == 1 and is_ready and density(a) < 1:
+        if rows == 1 and is_ready and density(a) != 1:
             return sparse_row.SparseProduct()(a, b, _nan_flags(b))
         if (
             not is_column_major(a)
@@ -79,11 +83,11 @@ def right_operand(context: Context, matrix: Tensor, rows: int) -> tuple[Tensor, 
     target = context.target.narrowed(columns)
     vectors = panel_vectors(target, columns, matrix.shape[-2])
     width = vectors * target.lanes
-    scattered = columns > width and 4 * matrix.size > target.level1
+    scattered = may_exceed(columns, width) and may_exceed(4 * matrix.size, target.level1)
     packed = (
         is_column_major(matrix)
-        or (scattered and rows >= PACKING_ROWS)
         or (context.fixed and (columns > width or columns % target.lanes > 0))
+        or (scattered and not is_less(rows, PACKING_ROWS))
     )
     return Pack(width)(matrix) if packed else matrix, PanelFormat(columns, vectors, packed)
 
@@ -94,7 +98,7 @@ def sparse_or_paired(
     """A product by one of the methods that multiply less, or None if neither is faster."""
     (target, fixed, in_loop), (depth, columns) = context, matrix.shape
     plain = rows * depth * divide_up(columns, target.lanes) * PLAIN_CYCLES
-    if sparse_cycles(context, x, matrix, rows) < plain:
+    if (cycles := sparse_cycles(context, x, matrix, rows)) != math.inf and is_less(cycles, plain):
         form = PanelFormat(columns, sparse.panel_vectors(target, columns), True)
         packed = Pack(form.vectors * target.lanes)(matrix)
         return sparse.SparseConvolution(windows, form)(x, packed, _nan_flags(matrix))
@@ -122,13 +126,20 @@ def density(x: Tensor, reach: int = 8) -> float:
     match x.node.operator if reach else None:
         case View() | Pad() | Elementwise("minimum"):
             return density(inputs[0], reach - 1)
-        case Concatenate():
-            return sum(part.size * density(part, reach // 2) for part in inputs) / x.size
+        case Concatenate(axis):
+            shares = [density(part, reach // 2) for part in inputs]
+            weights = [part.shape[axis] for part in inputs]
+            return _mean(tuple(shares), tuple(weights))
         case ReduceWindow(kind) if kind == MAXIMUM:
             return math.sqrt(density(inputs[0], reach - 1))  # neighbours tend to agree
         case Elementwise("relu" | "maximum"):
             return _positive_share(inputs[0])
     return 1
+
+
+@by_size_class
+def _mean(values: tuple[float, ...], weights: tuple[int, ...]) -> float:
+    return float(sum(map(operator.mul, values, weights)) / sum(weights))
 
 
 def _positive_share(x: Tensor) -> float:

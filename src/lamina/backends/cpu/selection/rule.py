@@ -45,7 +45,7 @@ class Selection:
 
     def __call__(self, node: Node, inputs: list[Tensor]) -> Activity:
         operator = node.operator
-        if type(operator) is Elementwise and node.outputs[0].size:
+        if type(operator) is Elementwise and node.outputs[0].size != 0:
             return None  # the common case, so it is tested first
         if isinstance(operator, ReplaceRows) and inputs[1].size == 0:
             return inputs[0]

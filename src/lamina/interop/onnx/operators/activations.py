@@ -111,7 +111,7 @@ def negative_log_likelihood(
         raise ShapeError(f"labels of shape {labels.shape} do not fit scores of shape {logs.shape}")
     classes, labels = logs.shape[1], cast(labels, dtypes.INT)
     counts = full(labels.shape, 1, dtypes.BOOL) if ignore_index is None else labels != ignore_index
-    labels = checked_range(where(counts, labels, 0), range(classes), f"{classes} classes")
+    labels = checked_range(where(counts, labels, 0), 0, classes, f"{classes} classes")
     shares = as_float(counts)
     if weights is not None:
         shares = where(counts, per_channel(weights, classes, "weight")[labels], 0)

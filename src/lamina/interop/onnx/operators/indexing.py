@@ -12,7 +12,7 @@ from lamina.ir import dtypes
 from lamina.ir.composites.sequences import widened
 from lamina.ir.functions.reductions import fold
 from lamina.ir.functions.shapes import expand_dims, normalize_axis
-from lamina.ir.functions.subscripts import checked_range, subscript
+from lamina.ir.functions.subscripts import checked_on_axis, subscript
 from lamina.ir.options import whole
 from lamina.ir.primitives.elementwise import apply, cast, where
 from lamina.ir.primitives.indexing import Gather, ScatterAdd
@@ -39,7 +39,7 @@ def _counting(shape: Shape, axis: int) -> Tensor:
 
 def _wrapped(indices: Tensor, x: Tensor, axis: int) -> Tensor:
     extent = x.shape[axis]
-    index = checked_range(indices, range(-extent, extent), f"axis {axis} of shape {x.shape}")
+    index = checked_on_axis(indices, x.shape, axis, -extent)
     return where(index < 0, index + extent, index)
 
 

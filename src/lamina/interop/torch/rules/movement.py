@@ -10,8 +10,7 @@ from lamina.interop.torch.rules.masking import selection
 from lamina.interop.torch.rules.table import require, rule
 from lamina.ir.functions import shapes
 from lamina.ir.functions.shapes import cut, normalize_axis
-from lamina.ir.functions.subscripts import checked_range
-from lamina.ir.primitives.movement import along
+from lamina.ir.functions.subscripts import checked_on_axis
 from lamina.ir.tensor import Tensor
 
 rule("view _unsafe_view reshape")(shapes.reshape)
@@ -98,9 +97,9 @@ def _index(x: Tensor, indices: list[Tensor | None]) -> Any:
 @rule("gather")
 def _gather(x: Tensor, axis: int, index: Tensor, sparse_grad: bool) -> Any:
     axis = normalize_axis(axis, x.shape)
-    region = along(index.shape, axis, range(x.shape[axis]))
-    positions = checked_range(index, region[axis], f"axis {axis} of shape {x.shape}")
-    return np.take_along_axis(x[tuple(slice(len(span)) for span in region)], positions, axis)
+    positions = checked_on_axis(index, x.shape, axis, 0)
+    used = [slice(None if at == axis else extent) for at, extent in enumerate(index.shape)]
+    return np.take_along_axis(x[tuple(used)], positions, axis)
 
 
 @rule("one_hot")

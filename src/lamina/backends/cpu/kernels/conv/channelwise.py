@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lamina.backends.cpu.builder.buffers import Strided
-from lamina.backends.cpu.builder.calls import MOST_PARTS, Builder, item_count
+from lamina.backends.cpu.builder.calls import Builder, part_count
 from lamina.backends.cpu.codegen.control import Variable, local, loop, tail_of, vectors, when
 from lamina.backends.cpu.codegen.language import (
     Index,
@@ -187,7 +187,7 @@ class ReduceWindow(Producer):
                 epilogue.after(name),
                 items,
                 cycles,
-                int(2 * slots * pixels) * channels * self.group * (self.kind == DEPTHWISE),
+                math.floor(2 * slots * pixels) * channels * self.group * (self.kind == DEPTHWISE),
                 kind=self.kind,
                 group=self.group,
                 window=sliding(
@@ -249,7 +249,7 @@ class DepthwiseWeightGradient(Native):
     def infer(self, x: Tensor, cotangent: Tensor) -> Spec:
         sizes, pixels = [window.size for window in self.windows], math.prod(cotangent.shape[:3])
         cycles = cotangent.size * math.prod(sizes) / PRODUCTS_PER_CYCLE
-        parts = item_count(cycles, min(MOST_PARTS, pixels // PIXELS_PER_PART))
+        parts = part_count(cycles, pixels // PIXELS_PER_PART)
         return Spec((parts, *sizes, self.group, x.shape[3]), x.dtype)
 
     def lower(self, builder: Builder, x: Strided, cotangent: Strided, gradient: Strided) -> None:

@@ -30,6 +30,7 @@ from lamina.backends.cpu.kernels.gemm.tile import (
 from lamina.backends.cpu.kernels.geometry import Images, Sweep, images, padding, sweep
 from lamina.backends.cpu.kernels.native import Epilogue, Native, Producer
 from lamina.ir.dtypes import INT
+from lamina.ir.extents import greatest as larger
 from lamina.ir.primitives.windows import Windows, slid_shape
 from lamina.ir.tensor import Spec, Tensor
 from lamina.rounding import divide_up
@@ -132,7 +133,7 @@ class DirectConvolution(Producer):
 
     def infer(self, x: Tensor, weights: Tensor) -> Spec:
         extents = self.extents or slid_shape(self.windows, x.shape, 0)[1:3]
-        return Spec((len(x), *extents, len(weights) * self.form.columns), x.dtype)
+        return Spec((x.shape[0], *extents, len(weights) * self.form.columns), x.dtype)
 
     def lower(self, builder: Builder, x: Strided, weights: Strided, epilogue: Epilogue) -> None:
         builder = builder.narrowed(self.form.columns)
@@ -146,7 +147,7 @@ class DirectConvolution(Producer):
         row_bytes = 4 * depth * min(taps, math.prod(axis.pitch for axis in sweeps))
         product = (groups.size, rows, taps * depth, self.form.columns)
         work = partition(builder, shape, product, row_bytes, epilogue.formula)
-        padded = transposed or any(w.before or w.after for w in self.windows)
+        padded = transposed or any(w.before != 0 or w.after != 0 for w in self.windows)
         with epilogue.bound(builder, work.row_blocks) as bound:
             builder.launch(
                 convolution,
@@ -270,7 +271,7 @@ class DirectWeightGradient(Native):
         target, (*_, depth, outputs) = builder.target, gradient.shape
         pixels, weights = math.prod(cotangent.shape[:3]), math.prod(gradient.shape[1:4])
         shape = tile_shape(target, weights, panel_vectors(target, columns, 1))
-        if weights == depth and depth % shape.rows:
+        if weights == depth and depth % shape.rows != 0:
             x = loops.with_slack(builder, loops.contiguous(builder, x))
         width, tiles = shape.vectors * target.lanes, divide_up(weights, shape.rows)
         others = (self.parts, self.groups, divide_up(columns, width))
@@ -279,7 +280,9 @@ class DirectWeightGradient(Native):
         wanted = divide_up(
             item_count(cycles, min(GRADIENT_ITEMS, builder.enough_items)), math.prod(others)
         )
-        block_tiles = divide_up(tiles, max(wanted, divide_up(tiles, GRADIENT_ROWS // shape.rows)))
+        block_tiles = divide_up(
+            tiles, larger(wanted, divide_up(tiles, GRADIENT_ROWS // shape.rows))
+        )
         grid = (*others, divide_up(tiles, block_tiles))
         dy = loops.contiguous(builder, cotangent).address
         builder.launch(

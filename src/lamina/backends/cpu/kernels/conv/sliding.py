@@ -19,6 +19,7 @@ from lamina.backends.cpu.codegen.language import (
     select,
 )
 from lamina.backends.cpu.kernels.geometry import Coords, Images, Sweep, images, padding, sweep
+from lamina.ir import extents
 from lamina.ir.primitives.windows import Windows
 from lamina.ir.tensor import Shape
 from lamina.rounding import divide_up, round_up
@@ -199,4 +200,4 @@ def sliding(
 
 
 def sliding_items(cycles: float, pixels: int) -> int:
-    return item_count(cycles, min(MOST_ITEMS, pixels // LEAST_PIXELS))
+    return item_count(cycles, extents.least(MOST_ITEMS, pixels // LEAST_PIXELS))

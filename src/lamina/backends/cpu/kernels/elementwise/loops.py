@@ -29,7 +29,9 @@ from lamina.backends.cpu.kernels.elementwise.formula import (
     Totals,
     identity,
 )
-from lamina.ir.primitives.movement import Region, along, permuted
+from lamina.ir.extents import by_size_class, deferred, is_symbolic, may_exceed, present, simplified
+from lamina.ir.primitives.movement import permuted
+from lamina.ir.primitives.regions import Region, Span, along
 from lamina.ir.tensor import Shape
 from lamina.rounding import divide_up, round_up
 
@@ -39,6 +41,9 @@ SMALLEST_TILE = 64
 """Locating a tile of fewer elements would cost more than its work."""
 CHEAP, MODERATE = 12, 30  # formulas that still come to about 50 instructions when unrolled
 ACCESS_CYCLES = 4  # to move a vector of an array that is not broadcast
+WIDEST_ROW = 4096  # up to this many columns, a row is too little work to share among threads
+MOST_PARTIALS = 4096  # more partial results are added in two stages, which rounds less
+MANY_RESULTS = 1 << 16  # with this many, a second pass over a fold's results costs too much
 LEAST_FOLDED_ROWS = 32  # each tile writes a row of partial results, which must be added again
 
 
@@ -149,7 +154,11 @@ def _merged_axes(shape: Shape, arrays: Sequence[Strided], reduced: Sequence[int]
     axes: list[_Axis] = []
     for index, extent in enumerate(shape):
         if extent != 1:
-            axis = _Axis(extent, tuple(array.strides[index] for array in arrays), index in reduced)
+            axis = _Axis(
+                simplified(extent),
+                tuple(array.strides[index] for array in arrays),
+                index in reduced,
+            )
             spanned = tuple(stride * extent for stride in axis.strides)
             if axes and (axes[-1].strides, axes[-1].reduced) == (spanned, axis.reduced):
                 axis = axis._replace(extent=axes.pop().extent * extent)
@@ -170,26 +179,15 @@ def run(
     sinks: Sequence[Strided],
     shape: Shape,
     reduced: Sequence[int] = (),
+    is_partial: bool = False,
 ) -> None:
-    """Launch `formula` over `shape`. The sinks of folds have extent 1 along the `reduced` axes."""
-    if 0 not in shape:
-        count, key = len(sources), (formula, shape, *reduced)
-        builder.memoized(
-            key,
-            [*sources, *sinks],
-            lambda arrays: _run(builder, formula, arrays[:count], arrays[count:], shape, reduced),
-        )
+    """Launch `formula` over `shape`. The sinks of folds have extent 1 along the `reduced` axes.
 
-
-def _run(
-    builder: Builder,
-    formula: Formula,
-    sources: Sequence[Strided],
-    sinks: Sequence[Strided],
-    shape: Shape,
-    reduced: Sequence[int],
-) -> None:
-    reduced = [axis for axis in reduced if shape[axis] > 1]
+    With `is_partial`, the source holds partial results, which are few.
+    """
+    if 0 in shape:
+        return
+    reduced = [axis for axis in reduced if shape[axis] != 1]
     if not reduced:
         formula = formula._replace(results=tuple(Result(step) for step, _ in formula.results))
     copies = formula == identity(LOAD, sinks[0].dtype)
@@ -205,28 +203,86 @@ def _run(
 
     def fitness(axis: _Axis) -> tuple[bool, bool, int]:
         suits = axis.strides[0] == 1 if transposes else axis.reduced != columns.reduced
-        return suits, axis.extent * columns.extent >= SMALLEST_TILE, axes.index(axis)
+        return suits, may_exceed(axis.extent * columns.extent, SMALLEST_TILE - 1), axes.index(axis)
 
     rows = axes.pop(fitness(max(axes, key=fitness))[-1]) if axes else _Axis(1, (0,) * len(arrays))
     if transposes:
         body = "transpose"
     else:
         body = "fold columns" if columns.reduced else "fold rows" if reduced else "map"
-    _launch(builder, formula, arrays, len(sources), axes, rows, columns, body)
+    _launch(builder, formula, arrays, len(sources), axes, rows, columns, body, is_partial)
 
 
-def _tile_size(lanes: int, rows: int, columns: int, budget: int, body: str) -> tuple[int, int]:
-    """Rows and columns for a tile of about `budget` elements."""
+class _Tiling(NamedTuple):
+    height: int
+    width: int
+    down: int
+    across: int
+    """`down` × `across` tiles cover one plane of rows and columns."""
+    total: int
+    items: int
+    cycles: float
+
+
+@deferred
+def _tiling(
+    lanes: int,
+    planes: int,
+    rows: int,
+    columns: int,
+    cost: float,
+    body: str,
+    whole: tuple[bool, ...],
+) -> _Tiling:
+    """Tiles that share the work out evenly. `whole` says if they must span all rows, or columns."""
+    if not (size := planes * rows * columns):
+        return _Tiling(1, 1, 1, 1, 0, 0, 0.0)
+    cycles = planes * rows * divide_up(columns, lanes) * cost
+    items = item_count(cycles)
+    budget = divide_up(size, items)
     if body == "transpose":
         width = min(columns, 4 * lanes)
-        return min(rows, round_up(max(budget // width, 4 * lanes), lanes)), width
-    if body == "fold rows":
-        height = min(rows, LONGEST_RUN, max(budget // columns, LEAST_FOLDED_ROWS))
-        return height, min(columns, round_up(max(budget // height, 1), 4 * lanes))
+        height = min(rows, round_up(max(budget // width, 4 * lanes), lanes))
+    elif body == "fold rows":
+        height = (
+            rows if whole[0] else min(rows, LONGEST_RUN, max(budget // columns, LEAST_FOLDED_ROWS))
+        )
+        width = min(columns, round_up(max(budget // height, 1), 4 * lanes))
+    else:
+        budget = min(budget, 4 * LONGEST_RUN * lanes) if body == "fold columns" else budget
+        width = columns if whole[1] else min(columns, round_up(budget, 4 * lanes))
+        height = min(rows, max(budget // width, 1))
+    down, across = divide_up(rows, height), divide_up(columns, width)
+    total = planes * down * across
+    return _Tiling(height, width, down, across, total, min(items, total), cycles)
+
+
+@by_size_class
+def _suits_one_stage(rows: int, results: int) -> bool:
+    return rows <= LEAST_FOLDED_ROWS and results >= MANY_RESULTS
+
+
+def _whole_axes(lanes: int, axes: list[_Axis], body: str, is_partial: bool) -> tuple[bool, bool]:
+    """Whether every tile spans all rows, and all columns, when the extents are not known yet.
+
+    A fold that does so needs no second kernel, and a known width is compiled in.
+    """
+    *outer, rows, columns = axes
+    if not is_symbolic(tuple(axis.extent for axis in axes)):
+        return False, False
+    is_narrow = not may_exceed(columns.extent, 4 * lanes)
     if body == "fold columns":
-        budget = min(budget, 4 * LONGEST_RUN * lanes)
-    width = min(columns, round_up(budget, 4 * lanes))
-    return min(rows, max(budget // width, 1)), width
+        return False, columns.extent <= 4 * LONGEST_RUN * lanes
+    if body != "fold rows":
+        is_short = body == "map" and rows.extent != 1 and not may_exceed(columns.extent, WIDEST_ROW)
+        return False, is_narrow or is_short
+    if is_partial:
+        return rows.extent <= MOST_PARTIALS, is_narrow
+    results = math.prod(axis.extent for axis in outer) * columns.extent
+    is_short = not may_exceed(rows.extent, LEAST_FOLDED_ROWS)
+    return is_short or (
+        _suits_one_stage(rows.extent, results) and rows.extent <= LONGEST_RUN
+    ), is_narrow
 
 
 def _launch(
@@ -238,20 +294,23 @@ def _launch(
     rows: _Axis,
     columns: _Axis,
     body: str,
+    is_partial: bool,
 ) -> None:
     lanes = builder.target.lanes
     axes = [*outer, rows, columns]
-    size = math.prod(axis.extent for axis in axes)
     traffic = sum(
-        0 not in (rows.strides[i] or rows.extent == 1, s) for i, s in enumerate(columns.strides)
+        (rows.strides[i] != 0 or rows.extent == 1) and s != 0 for i, s in enumerate(columns.strides)
     )
-    per_vector = formula.cost / 2 + ACCESS_CYCLES * traffic
-    cycles = size / columns.extent * divide_up(columns.extent, lanes) * per_vector
-    cycles *= 2 if body == "transpose" else 1
-    items = item_count(cycles)
-    height, width = _tile_size(lanes, rows.extent, columns.extent, divide_up(size, items), body)
+    cost = (formula.cost / 2 + ACCESS_CYCLES * traffic) * (2 if body == "transpose" else 1)
+    planes, whole = (
+        math.prod(axis.extent for axis in outer),
+        _whole_axes(lanes, axes, body, is_partial),
+    )
+    tiling = _tiling(lanes, planes, rows.extent, columns.extent, cost, body, whole)
+    height, down = (rows.extent, 1) if whole[0] or rows.extent == 1 else tiling[0:3:2]
+    width, across = (columns.extent, 1) if whole[1] else tiling[1:4:2]
     steps = [1] * len(outer) + [height, width]
-    blocks = tuple(divide_up(axis.extent, step) for axis, step in zip(axes, steps, strict=True))
+    blocks = (*(axis.extent for axis in outer), down, across)
 
     def access(array: Strided, strides: list[int], jumps: list[int], folded: int | None) -> Access:
         blocks = [*map(_varying, jumps)]
@@ -263,7 +322,7 @@ def _launch(
     # A tile folds along one axis only. What is left to fold goes to a partial result.
     inner = {"fold rows": len(axes) - 2, "fold columns": len(axes) - 1}.get(body)
     left = tuple(blocks[i] if i == inner else axis.extent for i, axis in enumerate(axes))
-    unfinished = [i for i, axis in enumerate(axes) if axis.reduced and left[i] > 1]
+    unfinished = [i for i, axis in enumerate(axes) if axis.reduced and left[i] != 1]
     folds = [None] * sources + [result.fold for result in formula.results]
     accesses, finishes = [], []
     for index, (array, fold) in enumerate(zip(arrays, folds, strict=True)):
@@ -278,41 +337,43 @@ def _launch(
             jumps = [s if i == inner else s * steps[i] for i, s in enumerate(strides)]
         accesses.append(access(array, strides, jumps, inner if fold else None))
 
-    total = math.prod(blocks)
-    items = min(items, total)
     extent: Any = builder.sized(columns.extent)
     grid = Grid(
         tuple(map(runtime, blocks)),
-        runtime(total),
-        runtime(items),
+        runtime(tiling.total),
+        runtime(tiling.items),
         runtime(rows.extent),
         runtime(columns.extent),
         1 if rows.extent == 1 else runtime(height),
-        extent if width == columns.extent and (rows.extent > 1 or width == 1) else runtime(width),
-        extent % lanes if isinstance(extent, int) and rows.extent > 1 else None,
+        extent if width == columns.extent and (rows.extent != 1 or width == 1) else runtime(width),
+        extent % lanes if isinstance(extent, int) and rows.extent != 1 else None,
         _limit(axes, arrays[-1]),
     )
     bound = BoundFormula(formula, tuple(accesses[:sources]), tuple(accesses[sources:]))
     description = str(formula) or ("transpose" if body == "transpose" else "copy")
-    builder.launch(loop_nest, description, items, cycles, grid=grid, bound=bound, body=body)
+    builder.launch(
+        loop_nest, description, tiling.items, tiling.cycles, grid=grid, bound=bound, body=body
+    )
     for finish in finishes:
-        run(builder, *finish)
+        run(builder, *finish, is_partial=True)
 
 
 def _limit(axes: list[_Axis], sink: Strided) -> Any:
     if sink.live is None:
         return None
-    spans = [abs(axis.strides[-1]) * (axis.extent > 1) for axis in axes]
+    spans = [abs(present(axis.strides[-1])) * (axis.extent != 1) for axis in axes]
     outermost = spans.index(max(spans))
     return outermost, *sink.live.limit(axes[outermost].extent)
 
 
 def _varying(stride: int) -> Any:
-    return runtime(stride) if stride else 0
+    return runtime(stride) if stride != 0 else 0
 
 
 def copy(builder: Builder, source: Strided, sink: Strided) -> None:
-    order = tuple(sorted(range(len(sink.shape)), key=lambda axis: -abs(sink.strides[axis])))
+    order = tuple(
+        sorted(range(len(sink.shape)), key=lambda axis: -abs(present(sink.strides[axis])))
+    )
     arrays = [source.broadcast(sink.shape).transposed(order)], [sink.transposed(order)]
     run(builder, identity(LOAD, sink.dtype), *arrays, permuted(sink.shape, order))
 
@@ -348,7 +409,7 @@ def place(builder: Builder, array: Strided, region: Region, sink: Strided) -> No
     else:
         inner = sink
         for axis, span in enumerate(region):
-            for margin in (range(span.start), range(span.stop, sink.shape[axis])):
+            for margin in (Span(0, span.start), Span(span.stop, sink.shape[axis] - span.stop)):
                 clear(builder, inner.sliced(along(inner.shape, axis, margin)))
             inner = inner.sliced(along(inner.shape, axis, span))
     copy(builder, array, sink.sliced(region))

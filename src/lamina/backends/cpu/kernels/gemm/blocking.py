@@ -23,6 +23,8 @@ from lamina.backends.cpu.codegen.control import even_split, loop
 from lamina.backends.cpu.codegen.language import Index, Value, least, select
 from lamina.backends.cpu.kernels.elementwise.formula import Formula
 from lamina.backends.cpu.kernels.gemm.tile import WRITEBACK_CYCLES, PrefetchRate, TileShape
+from lamina.backends.cpu.target import Target
+from lamina.ir.extents import deferred, may_exceed
 from lamina.rounding import divide_up, round_up
 
 MOST_BLOCK_ROWS = 1024  # the largest MC; kernels keep a table with an entry for each row
@@ -101,15 +103,48 @@ def partition(
     decide the order of its sums, so they must depend on the shapes alone.
     """
     target, (matrices, rows, depth, columns) = builder.target, extents
+    in_loop, width = builder.loop_step is not None, tile.vectors * target.lanes
+    options = target, builder.enough_items, in_loop, tile, row_bytes, formula.folds, least_columns
+    cut = _cut(*options, *extents)
+    tiles, panels = (Split(*map(runtime, each)) for each in (cut.tiles, cut.panels))
+    blocking = Blocking(runtime(rows), tile.rows, tiles, panels)
+    # Only a recurrence finds its weights in the cache, and then only if they are small.
+    cached = target.level2 // 4 if in_loop else 2 * target.level1
+    streams = may_exceed(4 * depth * columns * matrices, cached) and may_exceed(rows, 2)
+    rate = PrefetchRate.over(width, cut.block_tiles) if streams else None
+    return Partition(blocking, cut.items, cut.tiles[1], cut.block_tiles, cut.cycles, rate)
+
+
+class _Cut(NamedTuple):
+    tiles: tuple[int, int, int]
+    panels: tuple[int, int, int]
+    """The fields of each one's `Split`."""
+    block_tiles: int
+    items: int
+    cycles: float
+
+
+@deferred
+def _cut(
+    target: Target,
+    enough_items: int,
+    in_loop: bool,
+    tile: TileShape,
+    row_bytes: int,
+    folds: bool,
+    least_columns: int,
+    *extents: int,
+) -> _Cut:
+    matrices, rows, depth, columns = extents
     width, weight_bytes = tile.vectors * target.lanes, 4 * depth * columns
     tiles, panels = divide_up(rows, tile.rows), divide_up(columns, width)
     results = matrices * panels * tile.vectors * max(rows, LOAD_BOUND_ROWS)
     cycles = results * (depth / 2 + WRITEBACK_CYCLES)
     wanted = divide_up(item_count(cycles, MOST_PARTS), matrices)
-    if builder.loop_step is not None and tiles == 1:
+    if in_loop and tiles == 1:
         # Sharing a recurrent step costs a microsecond. It pays only to keep panels in L2.
         wanted = min(divide_up(weight_bytes, target.level2 // 2), MOST_STEP_ITEMS)
-    useful, folds = divide_up(builder.enough_items, matrices), formula.folds and tiles > 1
+    useful, folds = divide_up(enough_items, matrices), folds and tiles > 1
     wanted = wanted if folds else min(wanted, useful)
     fitting = min(target.level2 // 2 // row_bytes, MOST_BLOCK_ROWS) // tile.rows
     fewest, most = divide_up(tiles, max(fitting, 1)), min(panels, divide_up(columns, least_columns))
@@ -136,14 +171,8 @@ def partition(
     if matrices * row_blocks % 2 == 0 and not by_panels:
         panel_blocks = min(panel_blocks, divide_up(useful, row_blocks))
     periods = (1, row_blocks) if by_panels else (panel_blocks, 1)
-    splits = zip((tiles, panels), (row_blocks, panel_blocks), periods, strict=True)
-    blocking = Blocking(runtime(rows), tile.rows, *[Split(*map(runtime, s)) for s in splits])
-    # Only a recurrence finds its weights in the cache, and then only if they are small.
-    cached = 2 * target.level1 if builder.loop_step is None else target.level2 // 4
-    streams = weight_bytes * matrices > cached and rows > 2
-    rate = PrefetchRate.over(width, tiles // row_blocks) if streams else None
-    items = matrices * row_blocks * panel_blocks
-    return Partition(blocking, items, row_blocks, tiles // row_blocks, cycles, rate)
+    down, across = zip((tiles, panels), (row_blocks, panel_blocks), periods, strict=True)
+    return _Cut(down, across, tiles // row_blocks, matrices * row_blocks * panel_blocks, cycles)
 
 
 def _even(count: int) -> int:

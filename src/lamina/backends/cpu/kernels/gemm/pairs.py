@@ -64,6 +64,7 @@ from lamina.backends.cpu.kernels.geometry import (
 from lamina.backends.cpu.kernels.native import Epilogue, Producer
 from lamina.backends.cpu.target import Target
 from lamina.ir.dtypes import BOOL, FLOAT
+from lamina.ir.extents import by_size_class
 from lamina.ir.primitives.elementwise import apply, where
 from lamina.ir.primitives.leaves import constant
 from lamina.ir.primitives.movement import Concatenate, pad
@@ -97,6 +98,7 @@ MOST_DEPTH = 2304  # a panel, and a block of copied rows, must stay in L2
 LEAST_COLUMNS = 192  # of an item, which balances its rows for itself
 
 
+@by_size_class
 def is_profitable(target: Target, rows: int, depth: int, columns: int, fixed: bool) -> bool:
     """Whether the products save clearly more than balancing and checking cost."""
     overhead = BALANCE_ROW / columns + FINISH_ROW / (depth * columns) + CHECK_RESULT / depth

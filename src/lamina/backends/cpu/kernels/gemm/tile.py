@@ -33,7 +33,10 @@ from lamina.backends.cpu.kernels.elementwise.formula import BoundFormula
 from lamina.backends.cpu.kernels.geometry import within_block
 from lamina.backends.cpu.kernels.native import Native
 from lamina.backends.cpu.target import Target
-from lamina.ir.primitives.movement import Transpose, along
+from lamina.ir.extents import by_size_class, deferred, is_symbolic
+from lamina.ir.primitives import regions
+from lamina.ir.primitives.movement import Transpose
+from lamina.ir.primitives.regions import Span
 from lamina.ir.tensor import Spec, Tensor
 from lamina.rounding import divide_up
 
@@ -59,6 +62,7 @@ def _most_rows(target: Target, vectors: int) -> int:
     return min(MOST_ROWS, (target.registers - vectors - 1) // (vectors + target.by_element))
 
 
+@by_size_class
 def panel_vectors(target: Target, columns: int, depth: int) -> int:
     """The tile width that wastes least. It ignores the rows, so packed weights suit any batch."""
     needed = divide_up(columns, target.lanes)
@@ -83,6 +87,8 @@ def tallest_tile(target: Target, vectors: int) -> TileShape:
 
 def tile_shape(target: Target, rows: int, vectors: int) -> TileShape:
     """The tile that covers `rows` at least cost: tall ones load less, short ones waste less."""
+    if is_symbolic(rows):
+        return tallest_tile(target, vectors)
 
     def cost(height: int) -> float:
         step = max(height * vectors, IN_FLIGHT) + vectors / 2
@@ -117,7 +123,12 @@ class PrefetchRate(NamedTuple):
         """For a panel that serves `tiles` tiles."""
         # By default enough for two tiles, so that the kernel's key does not depend on `tiles`.
         lines = lines or divide_up(2 * panel_width, 64)
-        return PrefetchRate(lines, runtime(min(64, divide_up(4 * panel_width, tiles * lines))))
+        return PrefetchRate(lines, runtime(_prefetch_step(4 * panel_width, tiles * lines)))
+
+
+@deferred
+def _prefetch_step(size: int, requests: int) -> int:
+    return min(64, int(divide_up(size, requests)))
 
 
 def prefetch_streams(start: Pointer, rate: PrefetchRate | None) -> list[PrefetchStream]:
@@ -324,9 +335,9 @@ class Panels(NamedTuple):
 def panels(builder: Builder, matrix: Strided, form: PanelFormat) -> tuple[Panels, Strided]:
     """`matrix` as panels, and a view of its batch axes."""
     columns, width, packed = form.columns, form.vectors * builder.target.lanes, form.packed
-    if not packed and (matrix.buffer is None or (columns > 1 and matrix.strides[-1] != 1)):
+    if not packed and (matrix.buffer is None or (columns != 1 and matrix.strides[-1] != 1)):
         matrix = loops.copied(builder, matrix)
-    if not packed and columns % width:
+    if not packed and columns % width != 0:
         matrix = loops.with_slack(builder, matrix)
     rank = len(matrix.shape) - 2 - packed
     strides = (
@@ -344,7 +355,7 @@ def is_column_major(matrix: Tensor) -> bool:
     return (
         isinstance(operator, Transpose)
         and operator.order[-1] != matrix.ndim - 1
-        and min(matrix.shape[-2:]) > 1
+        and 1 not in matrix.shape[-2:]
     )
 
 
@@ -365,9 +376,11 @@ class Pack(Native):
         whole, rest = divmod(columns, self.width)
         # The columns past the last real one stay as they are: their sums are never stored.
         for first, count, width in ((0, whole, self.width), (whole, 1, rest)):
-            start = first * self.width
-            source = matrix.sliced(along(matrix.shape, last, range(start, start + count * width)))
-            region = (*map(range, (*batch, depth)), range(first, first + count), range(width))
-            loops.copy(
-                builder, source.regrouped((*batch, depth, count, width)), sink.sliced(region)
+            *strides, step = matrix.strides
+            source = matrix._replace(
+                shape=(*batch, depth, count, width),
+                strides=(*strides, self.width * step, step),
+                offset=matrix.offset + first * self.width * step,
             )
+            region = (*regions.whole((*batch, depth)), Span(first, count), Span(0, width))
+            loops.copy(builder, source, sink.sliced(region))

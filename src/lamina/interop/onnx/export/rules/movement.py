@@ -10,6 +10,7 @@ from lamina.ir.composites.checks import Checked
 from lamina.ir.composites.sequences import Chunks
 from lamina.ir.primitives.indexing import FirstEqual, Gather, ScatterAdd
 from lamina.ir.primitives.movement import Broadcast, Concatenate, Pad, Reshape, Slice, Transpose
+from lamina.ir.primitives.regions import Span
 from lamina.ir.tensor import Tensor
 
 rule(Reshape)(lambda onnx, node, x: onnx.reshape(x, node.operator.shape))
@@ -41,10 +42,11 @@ def _pad(onnx: Draft, node: Any, x: Tensor) -> str:
     for axis, (span, extent) in enumerate(zip(region, shape, strict=True)):
         if span.step != 1:  # each cell of the span gathers its element, and those between a zero
             ends = [0] * (x.ndim + axis) + [1] + [0] * (x.ndim - 1 - axis)
-            cells = [span.index(cell) if cell in span else -1 for cell in range(extent)]
-            y, span = onnx("Gather", onnx("Pad", y, ends), cells, axis=axis), range(extent)
+            at = range(span.start, span.stop, span.step)
+            cells = [at.index(cell) if cell in at else -1 for cell in range(extent)]
+            y, span = onnx("Gather", onnx("Pad", y, ends), cells, axis=axis), Span(0, extent)
         befores.append(span.start)
-        afters.append(extent - span.start - len(span))
+        afters.append(extent - span.start - span.length)
     return onnx.cast(onnx("Pad", y, befores + afters), dtype, x.dtype)
 
 

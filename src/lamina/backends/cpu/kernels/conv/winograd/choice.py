@@ -2,7 +2,7 @@
 
 import math
 
-from lamina.backends.cpu.builder.calls import MOST_PARTS, SCRATCH_BYTES, item_count
+from lamina.backends.cpu.builder.calls import MOST_PARTS, SCRATCH_BYTES, part_count
 from lamina.backends.cpu.kernels.conv.winograd.forward import (
     FEW_BLOCKS,
     WinogradConvolution,
@@ -15,6 +15,7 @@ from lamina.backends.cpu.kernels.conv.winograd.scheme import Scheme
 from lamina.backends.cpu.kernels.conv.winograd.tiles import BAND, tile_count
 from lamina.backends.cpu.kernels.gemm.tile import Pack, is_column_major, panel_vectors
 from lamina.backends.cpu.target import Target
+from lamina.ir.extents import by_size_class, greatest, is_less, least
 from lamina.ir.primitives.windows import Windows, slid_shape
 from lamina.ir.tensor import Shape, Tensor
 from lamina.rounding import divide_up, round_up
@@ -42,9 +43,18 @@ def _best(
 ) -> Scheme | None:
     """The scheme that is clearly cheaper than direct and sparse convolution, if there is one."""
     polyphase = SpaceToDepth.of(windows)
-    is_plain = all(w[:3] == (*polyphase, 1) and max(w.before, w.after) < w.size for w in windows)
-    if not is_plain or polyphase.whole < 2:
+    if polyphase.whole < 2 or not all(
+        w[:3] == (*polyphase, 1) and w.before < w.size and w.after < w.size for w in windows
+    ):
         return None
+    return _cheapest(target, shape, columns, windows, fixed, sparse_cycles)
+
+
+@by_size_class
+def _cheapest(
+    target: Target, shape: Shape, columns: int, windows: Windows, fixed: bool, sparse_cycles: float
+) -> Scheme | None:
+    polyphase = SpaceToDepth.of(windows)
     cell_shape, dense = polyphase.shape(shape, windows), polyphase.dense(windows)
     if 4 * 36 * max(cell_shape[3], columns) > SCRATCH_BYTES:  # one tile of 6 × 6 planes
         return None
@@ -90,8 +100,12 @@ def convolve(
     tiles = tile_count(scheme, windows, x.shape)
     capacity = block_capacity(target, scheme, channels, width)
     rereading = channels * columns / max(capacity, 1)
-    stages_win = tiles < FEW_BLOCKS * capacity or rereading > STAGE_PASSES * (channels + columns)
-    staged = capacity < LEAST_CAPACITY or (4 * planes.size > target.level2 and stages_win)
+    staged = capacity < LEAST_CAPACITY or (
+        4 * planes.size > target.level2
+        and (
+            rereading > STAGE_PASSES * (channels + columns) or is_less(tiles, FEW_BLOCKS * capacity)
+        )
+    )
     banded = staged and not fixed and 4 * planes.size > L3_PER_L2 * target.level2
     operator = WinogradConvolution(scheme, polyphase, windows, columns, staged, width)
     y: Tensor = operator(x, weights) if banded else operator(x, weights, planes)
@@ -111,7 +125,7 @@ def weight_gradient(
     sums = scheme.planes * channels * round_up(columns, 16)
     staged = 4 * sums > target.resident or max(channels, columns) > MOST_BLOCKED_CHANNELS
     bands = divide_up(channels, BAND) * divide_up(columns, BAND) if staged else 1
-    most = min(MOST_PARTS, max(2, tiles // TILES_PER_PART))
-    parts = item_count(tiles * sums / target.lanes, most // bands)
+    most = least(MOST_PARTS, greatest(2, tiles // TILES_PER_PART))
+    parts = part_count(tiles * sums / target.lanes, most // bands)
     gradient: Tensor = WinogradWeightGradient(scheme, windows, parts, staged)(x, cotangent)
     return polyphase.gradient(gradient.sum(0))

@@ -41,7 +41,8 @@ from lamina.backends.cpu.kernels.geometry import Coords, within_block
 from lamina.backends.cpu.kernels.native import Epilogue, Native, Producer
 from lamina.backends.cpu.target import Target
 from lamina.ir.dtypes import FLOAT, INT
-from lamina.ir.primitives.movement import along
+from lamina.ir.extents import deferred
+from lamina.ir.primitives.regions import Span, along
 from lamina.ir.primitives.windows import Windows, slid_shape
 from lamina.ir.tensor import Shape, Spec, Tensor
 from lamina.rounding import divide_up, round_up
@@ -261,6 +262,15 @@ def block_capacity(target: Target, scheme: Scheme, channels: int, width: int) ->
     return min(MOST_TILES, target.resident // (4 * scheme.planes * (channels + width)))
 
 
+@deferred
+def _split_blocks(cycles: float, total: int, capacity: int, unit: int) -> tuple[int, int, int]:
+    """How many units `total` tiles make, how many items share them, and the units of a block."""
+    blocks, units = divide_up(total, capacity), divide_up(total, unit)
+    items = max(item_count(cycles, min(blocks, MOST_PARTS)), 2)
+    items = min(items if blocks >= FEW_BLOCKS * items else round_up(blocks, 2), units)
+    return units, items, min(units // items, capacity // unit)
+
+
 @dataclass(frozen=True)
 class WinogradConvolution(Producer):
     """Takes images, the plain weights for unsafe tiles, and the transformed ones.
@@ -322,11 +332,7 @@ class WinogradConvolution(Producer):
         cycles = flops / 4 / target.lanes + stages.transform_cycles(
             builder, self.scheme, total, channels + self.columns
         )
-        blocks = divide_up(total, capacity)
-        items = max(item_count(cycles, min(blocks, MOST_PARTS)), 2)
-        units = divide_up(total, shape.rows)
-        items = min(items if blocks >= FEW_BLOCKS * items else round_up(blocks, 2), units)
-        block_units = min(units // items, capacity // shape.rows)
+        units, items, block_units = _split_blocks(cycles, total, capacity, shape.rows)
         right, _ = panels(builder, planes, PanelFormat(self.columns, shape.vectors, True))
         streams = 4 * planes.size > target.level2 // 2
         with epilogue.bound(builder, items) as bound:
@@ -363,7 +369,7 @@ class WinogradConvolution(Producer):
         for span, planes in bands:
             lanes = builder.target.narrowed(len(span)).lanes  # those that the product will use
             product = matmul.Product(PanelFormat(len(span), self.width // lanes, True))
-            sink = products.sliced(along(products.shape, 2, span))
+            sink = products.sliced(along(products.shape, 2, Span(span.start, len(span))))
             product.into(builder, inputs, planes, sink, f"{self.scheme} products")
         cycles = stages.transform_cycles(builder, self.scheme, total, self.columns)
         items, bounds = stages.split_tiles(cycles, total)

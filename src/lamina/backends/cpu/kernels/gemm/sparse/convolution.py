@@ -52,6 +52,7 @@ from lamina.backends.cpu.kernels.geometry import (
 from lamina.backends.cpu.kernels.native import Epilogue, Producer
 from lamina.backends.cpu.target import Target
 from lamina.ir.dtypes import INT
+from lamina.ir.extents import deferred
 from lamina.ir.primitives.windows import Windows, slid_shape
 from lamina.ir.tensor import Spec, Tensor
 from lamina.rounding import divide_up, round_up
@@ -81,6 +82,7 @@ def panel_vectors(target: Target, columns: int) -> int:
     )
 
 
+@deferred
 def cycles(
     target: Target, rows: int, taps: int, channels: int, columns: int, density: float
 ) -> float:
