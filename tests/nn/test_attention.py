@@ -1,8 +1,11 @@
 """Attention against PyTorch, forward and backward."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
+from planning import plans_made
 
 import lamina as lm
 from lamina import nn
@@ -130,3 +133,20 @@ def test_encoder_dropout_of_one_leaves_the_residual_path():
 def test_wrong_inputs_are_explained(inputs, message):
     with pytest.raises(lm.LaminaError, match=message):
         nn.MultiHeadAttention(HEADS)(inputs)
+
+
+def test_one_trace_serves_all_batches_and_lengths():
+    """Also those that happen to equal each other, or the number of heads."""
+    layer = nn.MultiHeadAttention(HEADS, causal=True)
+
+    def inputs(batch, queries, keys):
+        hidden = np.arange(keys) > np.arange(batch)[:, None]
+        x = {"query": normal(batch, queries, WIDTH), "key": normal(batch, keys, WIDTH)}
+        return x | {"key_padding_mask": hidden}
+
+    layer(inputs(2, 2, 2), backend="numpy")
+    with plans_made() as made:
+        for sizes in itertools.product((2, 3), (2, 3, 5), (2, 3, 5)):
+            x = inputs(*sizes)
+            np.testing.assert_allclose(layer(x), layer(x, backend="numpy"), atol=1e-5)
+    assert len(made) == 1

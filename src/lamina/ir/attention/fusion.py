@@ -24,6 +24,7 @@ from lamina.ir.attention.masks import (
 )
 from lamina.ir.composites.basic import SoftMax
 from lamina.ir.composites.noise import Noise, derived_key
+from lamina.ir.extents import pinned, same
 from lamina.ir.graph import Graph, Node
 from lamina.ir.primitives.attention import Attention, Guard, Hidden, Operands
 from lamina.ir.primitives.elementwise import Cast, apply, where
@@ -238,6 +239,9 @@ class _Matcher(Masks):
             return None
         inputs, leading, function = x.node.inputs, x.shape[:-2], function_of(x)
         if isinstance(x.node.operator, MatMul):
+            if (size := inputs[0].shape[-1]) > LARGEST_HEAD:
+                return None
+            pinned(size)  # as the kernel would, so that a scale that follows from it is known
             (query, first), (key, second) = self._factor(inputs[0]), self._factor(inputs[1], True)
             return _Scores(query, key, [leading], first * second)
         if regroups(x) and (scores := self._scores(inputs[0], reach - 1)):
@@ -385,8 +389,7 @@ def _suits_kernels(query: Tensor, key: Tensor, value: Tensor) -> bool:
             x = x.node.inputs[0]
         if x.ndim == 2 and isinstance(x.node.operator, Read):
             return False
-    sizes = key.shape[-1], value.shape[-1]
-    return all(x.size for x in (query, key, value)) and all(n <= LARGEST_HEAD for n in sizes)
+    return all(x.size for x in (query, key, value)) and value.shape[-1] <= LARGEST_HEAD
 
 
 def _grouped(key: Tensor, value: Tensor, frame: Shape) -> list[Tensor]:
@@ -403,6 +406,6 @@ def _unrepeated(x: Tensor) -> Tensor:
     if not isinstance(spread.node.operator, Broadcast) or spread.ndim != 5:
         return x
     (source,), (batch, groups, _, *matrix) = spread.node.inputs, spread.shape
-    if source.shape != (batch, groups, 1, *matrix) or (batch, *matrix) != (len(x), *x.shape[2:]):
-        return x
-    return reshape(source, (batch, groups, *matrix))
+    repeats = same(source.shape, (batch, groups, 1, *matrix))
+    merges = same((batch, *matrix), (x.shape[0], *x.shape[2:]))
+    return reshape(source, (batch, groups, *matrix)) if repeats and merges else x

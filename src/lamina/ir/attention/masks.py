@@ -10,8 +10,9 @@ import numpy as np
 
 from lamina.ir import dtypes
 from lamina.ir.composites.basic import StopGradient
+from lamina.ir.extents import is_symbolic, same, simplified
 from lamina.ir.primitives.elementwise import Cast, Elementwise, apply, where
-from lamina.ir.primitives.leaves import Constant, Iota, constant
+from lamina.ir.primitives.leaves import Constant, Iota, Number, constant
 from lamina.ir.primitives.movement import Broadcast, Reshape, Slice, broadcast, reshape
 from lamina.ir.primitives.regions import Span
 from lamina.ir.tensor import Shape, Tensor
@@ -42,18 +43,18 @@ def function_of(x: Tensor) -> str | None:
 def regroups(x: Tensor) -> bool:
     """Whether `x` is a reshape that leaves the last two axes alone."""
     is_reshape = isinstance(x.node.operator, Reshape) and x.ndim > 1
-    return is_reshape and x.node.inputs[0].shape[-2:] == x.shape[-2:]
+    return is_reshape and same(x.node.inputs[0].shape[-2:], x.shape[-2:])
 
 
 def regrouped(x: Tensor, old: Shape, new: Shape) -> Tensor:
     """`x`, whose leading axes broadcast to `old`, once those are reshaped to `new`."""
     shape = (1,) * (len(old) + 2 - x.ndim) + x.shape
     leading, matrix = shape[:-2], shape[-2:]
-    if old == new:
+    if same(old, new):
         return reshape(x, shape)
     if all(extent == 1 for extent in leading):
         return reshape(x, (1,) * len(new) + matrix)
-    if [n for n in old if n != 1] == [n for n in new if n != 1]:
+    if same([n for n in old if n != 1], [n for n in new if n != 1]):
         moving = (own for own, extent in zip(leading, old, strict=True) if extent != 1)
         return reshape(x, (*[1 if extent == 1 else next(moving) for extent in new], *matrix))
     return reshape(broadcast(x, old + matrix), new + matrix)
@@ -105,6 +106,8 @@ class Masks:
             if not ((highest := array == values[1]) | (array == values[0])).all():
                 return None
             return Table(None if highest.all() else constant(highest), values)
+        if isinstance(source, Number) and not is_symbolic(source.value):  # pinned since
+            return self.table(constant(simplified(source.value), x.dtype))
         moves = isinstance(source, Broadcast | StopGradient | Reshape | Slice)
         if not (moves or isinstance(source, Elementwise | Cast)):
             return None
@@ -154,8 +157,9 @@ class Masks:
         """Whether `x` counts upwards from a number that is not negative."""
         if isinstance(x.node.operator, Reshape) or function_of(x) == "add":
             return all(map(self._is_position, x.node.inputs))
-        number = self.number(x)
-        return isinstance(x.node.operator, Iota) or (number is not None and 0 <= number < ENDLESS)
+        source = x.node.operator
+        number = source.value if isinstance(source, Number) else self.number(x)
+        return isinstance(source, Iota) or (number is not None and 0 <= number < ENDLESS)
 
     def _spans(self, x: Tensor, holds: bool) -> list[Limit] | None:
         """The limits, if each query's keys are provably neighbours."""
@@ -190,7 +194,7 @@ def _linear(x: Tensor, reach: int = REACH) -> tuple[int, Tensor] | None:
     if isinstance(source, Iota):
         return (1, constant(0)) if x.size == x.shape[-1] else None
     is_view = isinstance(source, Broadcast) or (
-        isinstance(source, Reshape) and inputs[0].shape[-1:] == x.shape[-1:]
+        isinstance(source, Reshape) and same(inputs[0].shape[-1:], x.shape[-1:])
     )
     signs = {"add": (1, 1), "subtract": (1, -1), "negative": (-1,)}.get(function_of(x) or "")
     if not reach or not (is_view or signs):

@@ -40,7 +40,7 @@ def _checked_mask(mask: Tensor, name: str, *shapes: tuple[int, ...]) -> Tensor:
             f"{name} must be booleans, True for what is hidden, or floats to add to the scores; "
             "for a tokenizer's mask of ones and zeros, pass mask == 0"
         )
-    if mask.shape not in shapes:
+    if mask.shape not in [shape for shape in shapes if len(shape) == mask.ndim]:
         raise ShapeError(f"{name} needs shape {' or '.join(map(str, shapes))}, not {mask.shape}")
     return mask
 
@@ -90,7 +90,7 @@ class MultiHeadAttention(Layer):
             y.reshape(*y.shape[:2], self.num_heads, y.shape[2] // self.num_heads).swapaxes(1, 2)
             for y in self._projected(query, key, value)
         ]
-        masks = self._masks(padding, mask, len(query), query.shape[1], key.shape[1])
+        masks = self._masks(padding, mask, query.shape[0], query.shape[1], key.shape[1])
         dropout = ir.Dropout(self.dropout, context.pinned_training())
         q, k, v = heads
         mixed = attend(q, k, v, masks, causal=self.causal, dropout=dropout).output
@@ -98,7 +98,7 @@ class MultiHeadAttention(Layer):
 
     def _check(self, query: Tensor, key: Tensor, value: Tensor) -> None:
         if not (query.ndim == key.ndim == value.ndim == 3) or (
-            len(query) != len(key) or key.shape[:2] != value.shape[:2]
+            query.shape[0] != key.shape[0] or key.shape[:2] != value.shape[:2]
         ):
             raise ShapeError(
                 f"query {query.shape}, key {key.shape} and value {value.shape} must each be "

@@ -58,7 +58,7 @@ def attention(
         raise ShapeError("keys and values must both have a past or neither, and divide the heads")
     start: Any = 0
     if lengths is not None:
-        lengths = lengths.reshape(len(q), 1, 1, 1)
+        lengths = lengths.reshape(q.shape[0], 1, 1, 1)
         start = lengths - q.shape[2]
     if past_key is not None:
         k, v, start = (

@@ -38,6 +38,7 @@ from lamina.backends.cpu.kernels.attention.tiles import (
 from lamina.backends.cpu.kernels.elementwise.transcendental import exp_of_negative
 from lamina.backends.cpu.kernels.native import Native
 from lamina.ir.dtypes import FLOAT
+from lamina.ir.extents import is_less
 from lamina.ir.primitives.attention import Attention, AttentionGradient, Operands
 from lamina.ir.primitives.movement import full
 from lamina.ir.tensor import Spec, Tensor
@@ -193,8 +194,8 @@ class TiledAttentionGradient(Native):
 def tiled_gradient(attention: Attention, inputs: list[Tensor], wants_bias: bool) -> list[Tensor]:
     """The results of `AttentionGradient`. That of a bias is large, and so zeros unless wanted."""
     batch, queries, heads, _ = inputs[0].shape
-    is_cut = not wants_bias and heads < FEW_HEADS and queries > PARTS * CHUNK
-    parts = PARTS if is_cut and batch * heads < FEW_HEADS else 1
+    is_cut = not wants_bias and heads < FEW_HEADS and is_less(PARTS * CHUNK, queries)
+    parts = PARTS if is_cut and is_less(batch * heads, FEW_HEADS) else 1
     query, key, value, *bias = TiledAttentionGradient(attention, wants_bias, parts)(*inputs)
     if parts > 1:
         key, value = (
