@@ -10,7 +10,7 @@ from lamina.interop.onnx.limits import affordable
 from lamina.interop.onnx.operators import RULES
 from lamina.interop.onnx.program import Block, Operation, Program
 from lamina.interop.onnx.rules import Setting
-from lamina.interop.onnx.values import folded, is_constant, value_of
+from lamina.interop.onnx.values import folded, is_known, value_of
 from lamina.ir import context
 from lamina.ir.convert import ConvertBase
 from lamina.ir.graph import Node
@@ -73,12 +73,12 @@ class OnnxImporter(ConvertBase[Tensor]):
         results = rule(
             [argument(*pair) for pair in enumerate(inputs)],
             operation.attributes | branches,
-            Setting(operation.version, count, self.advances),
+            Setting(operation.version, count, types[0], self.advances),
         )
         if len(results) < count:
             raise FormatError(f"the node names {count} outputs, but gives {len(results)}")
         for y in results[:count]:
             affordable(y.shape, y.dtype.itemsize)
         results = [y if to is None else cast(y, to) for y, to in zip(results, types, strict=False)]
-        is_fixed = all(map(is_constant, scope.values())) and operation.kind not in ("Dropout", "If")
+        is_fixed = all(map(is_known, scope.values())) and operation.kind not in ("Dropout", "If")
         return [folded(y) for y in results] if is_fixed else results

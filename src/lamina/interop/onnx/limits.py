@@ -1,8 +1,10 @@
 """Bounds on what a file can ask for, so that an absurd request is an error and not a crash."""
 
+import functools
 import math
 
 from lamina.errors import ShapeError
+from lamina.ir.extents import is_symbolic
 from lamina.ir.tensor import HIGHEST_RANK, Shape
 from lamina.machine import memory_limit
 from lamina.memory import MODEST_BYTES
@@ -19,11 +21,16 @@ LARGEST_DECISIVE_INPUT = 256
 """Elements. An input that decides a shape or a branch is compared, and compiled for, by value."""
 
 
+_first_memory_limit = functools.cache(memory_limit)
+
+
 def affordable(shape: Shape, itemsize: int = 8) -> Shape:
     """`shape`, if this machine could hold such a tensor."""
     if len(shape) > HIGHEST_RANK:
         raise ShapeError(f"a tensor has {len(shape)} axes, and the limit is {HIGHEST_RANK}")
-    size = math.prod(max(extent, 1) for extent in shape) * itemsize
-    if size > MODEST_BYTES and size > memory_limit():
+    size = math.prod([extent for extent in shape if extent > 0])
+    # A guard at a modest size would split a family of shapes there.
+    trusted = _first_memory_limit() if is_symbolic(size) else MODEST_BYTES
+    if size > trusted // itemsize and size * itemsize > memory_limit():
         raise ShapeError(f"a tensor of shape {shape} would not fit in this machine's memory")
     return shape

@@ -144,18 +144,20 @@ class OnnxModel(Layer):
 
 
 def _conformed(x: Tensor, name: str, port: Port) -> Tensor:
-    misfit = f"the input {name!r} must be {port}, but is {x.spec}"
+    def misfit() -> str:  # only on failure, since showing an extent pins it
+        return f"the input {name!r} must be {port}, but is {x.spec}"
+
     # An exporter that fixed an extent may have built it into the graph anywhere.
     if port.shape is not None and (
         len(port.shape) != x.ndim
         or any(isinstance(a, int) and a != b for a, b in zip(port.shape, x.shape, strict=True))
     ):
-        raise ShapeError(misfit)
+        raise ShapeError(misfit())
     converted: Tensor = x.astype(port.dtype)
     if port.dtype.kind == "f" or np.can_cast(x.dtype, port.dtype):
         return converted
     if x.dtype.kind == "f":
-        raise DTypeError(misfit)
+        raise DTypeError(misfit())
     quoted = repr(name).replace("{", "{{").replace("}", "}}")
     message = f"the input {quoted} is of {port.dtype}, which cannot hold {{value}}"
     lost = (cast(converted, x.dtype) != x) | ((converted < 0) != (x < 0))

@@ -15,6 +15,7 @@ from lamina.ir import dtypes
 from lamina.ir.composite import Composite
 from lamina.ir.composites.activations import GELU, Tanh
 from lamina.ir.composites.normalization import Standardize
+from lamina.ir.extents import same
 from lamina.ir.primitives.elementwise import Elementwise
 from lamina.ir.primitives.leaves import scalar_value
 from lamina.ir.tensor import Tensor
@@ -41,7 +42,7 @@ def reassembled(y: Tensor) -> Tensor:
     if y.dtype != dtypes.FLOAT:
         return y
     found = itertools.chain(_gelus(y), _layer_norms(y), _distributed_layer_norms(y))
-    return next((whole for whole in found if whole.shape == y.shape), y)
+    return next((whole for whole in found if same(whole.shape, y.shape)), y)
 
 
 def _operands(y: Tensor, function: str) -> Iterator[tuple[Tensor, ...]]:

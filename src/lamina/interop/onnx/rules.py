@@ -2,8 +2,9 @@
 
 Inputs arrive in order and attributes by name, so an option that one opset made an input of needs
 no second rule. An input annotated as a `Tensor`, or not at all, is traced. Any other decides a
-shape or a branch, and arrives as its value. An attribute annotated as a `Literal` is refused at
-load time if it has another value. A rule may also ask for the fields of `Setting` by name.
+shape or a branch, and arrives as its value, whose numbers may be expressions in the inputs'
+extents. An attribute annotated as a `Literal` is refused at load time if it has another value. A
+rule may also ask for the fields of `Setting` by name.
 """
 
 import inspect
@@ -18,6 +19,7 @@ import numpy as np
 
 from lamina import tables
 from lamina.interop.onnx.program import Operation
+from lamina.ir.dtypes import DType
 from lamina.ir.tensor import Function, Tensor
 
 
@@ -25,6 +27,8 @@ class Setting(NamedTuple):
     version: int
     outputs: int
     """How many outputs the node has."""
+    result_type: DType | None
+    """That of its first output, if the inputs' types tell."""
     advances: Callable[[Tensor], bool]
     """Whether a tensor is a running statistic that training may change."""
 
@@ -32,7 +36,6 @@ class Setting(NamedTuple):
 _READERS: dict[Any, Callable[[np.ndarray], Any]] = {
     list[int]: lambda values: values.ravel().tolist(),
     list[float]: lambda values: values.ravel().tolist(),
-    np.ndarray: lambda values: values,
     **dict.fromkeys([bool, int, float], np.ndarray.item),
 }
 

@@ -6,15 +6,19 @@ from typing import Any
 
 import numpy as np
 
+from lamina.interop.onnx.expressions import array_of, as_whole
 from lamina.interop.onnx.files import ELEMENTS
 from lamina.interop.onnx.operators.casts import unknown_element
 from lamina.interop.onnx.program import Operation
 from lamina.interop.onnx.rules import rule
+from lamina.interop.onnx.values import tensor_of
 from lamina.ir import dtypes
+from lamina.ir.dtypes import DType
+from lamina.ir.extents import same
 from lamina.ir.functions.shapes import broadcast_to
 from lamina.ir.primitives.elementwise import cast
 from lamina.ir.primitives.leaves import Iota, constant
-from lamina.ir.tensor import Tensor
+from lamina.ir.tensor import Spec, Tensor
 
 
 def _text(operation: Operation) -> str | None:
@@ -36,18 +40,23 @@ def filled(shape: list[int], *, value: np.ndarray | None = None) -> Tensor:
 
 @rule("Shape")
 def shape_of(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
-    return constant(np.array(x.shape[start:end], dtypes.INT))
+    extents = x.shape[start:end]
+    return tensor_of(array_of(extents, Spec((len(extents),), dtypes.INT)), dtypes.INT)
 
 
 rule("Size")(lambda x: constant(x.size))
 
 
 @rule("Range")
-def arange(start: np.ndarray, limit: np.ndarray, delta: np.ndarray, *, stash_type: int = 1) -> Any:
-    first, last, step = start.item(), limit.item(), delta.item()
-    count = -((first - last) // step) if isinstance(step, int) else math.ceil((last - first) / step)
-    steps = cast(Iota((max(count, 0),))(), start.dtype)
-    return steps * constant(step, start.dtype) + constant(first, start.dtype)
+def arange(
+    start: float, limit: float, delta: float, *, result_type: DType, stash_type: int = 1
+) -> Any:
+    first, last, step = map(as_whole, (start, limit, delta))
+    is_whole = all(isinstance(n, int) for n in (first, last, step))
+    count = -((first - last) // step) if is_whole else math.ceil((last - first) / step)
+    steps = cast(Iota((count if count > 0 else 0,))(), result_type)
+    steps = steps if same(delta, 1) else steps * constant(delta, result_type)
+    return steps if same(start, 0) else steps + constant(start, result_type)
 
 
 @rule("EyeLike", objection=unknown_element)

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 
 from lamina.errors import ShapeError
 from lamina.interop.onnx.rules import rule
-from lamina.interop.onnx.values import is_constant, value_of
+from lamina.interop.onnx.values import is_known, value_of
 from lamina.ir import dtypes
 from lamina.ir.composites.sequences import widened
 from lamina.ir.functions.reductions import fold
@@ -28,7 +28,11 @@ _FOLDS = {"mul": "multiply", "max": "maximum", "min": "minimum"}
 @rule("Gather")
 def gather(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     # Fixed indices are checked now, and a single one is a view.
-    index: Any = value_of(indices)[()] if is_constant(indices) else indices
+    index: Any = value_of(indices) if is_known(indices) else indices
+    if index.ndim == 0 and index is not indices:
+        index = index.item()
+    elif index.dtype == object:
+        index = indices
     return subscript(x, (*[slice(None)] * normalize_axis(axis, x.shape), index))
 
 

@@ -9,6 +9,7 @@ from lamina.errors import ShapeError
 from lamina.interop.onnx.limits import affordable
 from lamina.interop.onnx.rules import rule
 from lamina.ir import dtypes
+from lamina.ir.extents import greatest, pinned
 from lamina.ir.functions import patterns, shapes
 from lamina.ir.functions.shapes import cut, normalize_axes, normalize_axis
 from lamina.ir.options import whole
@@ -18,6 +19,8 @@ from lamina.ir.primitives.leaves import Iota, as_tensor, constant, scalar_value
 from lamina.ir.tensor import Tensor
 
 BlockOrder: TypeAlias = Literal["DCR", "CRD"]
+
+HUGE = 1 << 20
 
 rule("Identity")(lambda x: x)
 rule("Transpose")(lambda x, *, perm=None: shapes.transpose(x, perm))
@@ -89,10 +92,17 @@ def slice_(
     for axis, start, end, step in zip(
         chosen, starts, ends, steps or [1] * len(starts), strict=True
     ):
-        # Unlike Python's, a backward slice that starts before the axis still takes its first cell.
         extent = x.shape[axis]
-        x = cut(x, axis, max(start, -extent), end, max(-extent - 1, min(step, extent + 1)))
+        start, end, step = (_within(n, extent + 1) for n in (start, end, step))
+        # Unlike Python's, a backward slice that starts before the axis still takes its first cell.
+        x = cut(x, axis, greatest(start, -extent) if step < 0 else start, end, pinned(step))
     return x
+
+
+def _within(number: int, limit: int) -> int:
+    """Exporters write "to the end" as some huge number. A guard tells that it is past the end."""
+    is_huge = type(number) is int and abs(number) > HUGE
+    return max(-limit, min(number, limit)) if is_huge else number
 
 
 def framed(x: Tensor, margins: Sequence[tuple[int, int]], mode: str = "constant") -> Tensor:
