@@ -100,6 +100,7 @@ def eager_slicing():
             (slicing, "WEIGHT_BYTES", 0),
             (slicing, "LEAST_SLICES", 2),
             (banding, "LEAST_ROWS", 2),
+            (banding, "NARROW_ROWS", 3),
         ),
     ):
         yield

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable
 from contextvars import ContextVar
+from typing import Any
 
 import numpy as np
 
@@ -100,5 +101,10 @@ def _by_value(operator: Operator) -> object:
     kind = type(operator)
     if not kind.__module__.startswith("lamina."):
         return object()  # a user's `expand` is yet to run, and may read anything
-    options = vars(operator).items()
-    return kind, {name: signature(x) if isinstance(x, Graph) else formula(x) for name, x in options}
+    return kind, {name: _option(x) for name, x in vars(operator).items()}
+
+
+def _option(value: Any) -> object:
+    if hasattr(value, "carries"):  # the body of a loop
+        return signature(value.graph), value.graph.input_structure, formula(value.rows)
+    return signature(value) if isinstance(value, Graph) else formula(value)

@@ -56,9 +56,7 @@ def test_other_lengths_in_one_shape_are_not_even_planned(kernels_of):
 
 
 def test_ten_thousand_steps_take_the_kernels_of_ten(kernels_of):
-    model = trainer().model
-    model(batch(4, 11)[0])  # packs the weights, once for all shapes
-    short, long = (kernels_of(model, batch(4, time)[0]) for time in (10, 10_000))
+    short, long = (kernels_of(trainer().model, batch(4, time)[0]) for time in (10, 10_000))
     assert short and set(long) == set(short) and len(long) == len(short)
 
 

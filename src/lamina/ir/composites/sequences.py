@@ -7,6 +7,7 @@ from lamina.errors import ArgumentError, DTypeError, RangeError, ShapeError
 from lamina.ir import dtypes
 from lamina.ir.composite import Composite
 from lamina.ir.composites.checks import Checked
+from lamina.ir.extents import text
 from lamina.ir.options import is_whole
 from lamina.ir.primitives.elementwise import apply, cast, where
 from lamina.ir.primitives.indexing import Gather
@@ -29,7 +30,7 @@ def checked_lengths(lengths: Tensor, time: int, batch: int) -> Tensor:
     wrong = (lengths < 0) | (lengths > time)
     if is_float:
         wrong |= apply("floor", lengths) != lengths
-    message = f"the length {{value}} of row {{row}} is not a whole number from 0 to {time}"
+    message = text("the length {{value}} of row {{row}} is not a whole number from 0 to {}", time)
     return cast(Checked(RangeError, message)(lengths, wrong), dtypes.INT)
 
 

@@ -2,27 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
-from contextvars import ContextVar
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from operator import attrgetter
-from typing import Any, TypeVar
 
 from lamina import tables
 from lamina.ir import context
+from lamina.ir.extents import same
 from lamina.ir.graph import Graph, Node, ancestry
 from lamina.ir.primitives.leaves import Constant, Input, Iota
 from lamina.ir.primitives.movement import Broadcast
 from lamina.ir.tensor import Spec, Tensor
 
 _spec = attrgetter("shape", "dtype")
-
-
-T = TypeVar("T")
-MOST_KEPT = 64
-traced: ContextVar[dict[Hashable, Body] | None] = ContextVar("traced", default=None)
-"""The bodies of the model that is being traced."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +32,7 @@ def arguments_like(values: Iterable[Tensor | Spec]) -> list[Tensor]:
 
 def reapplied(node: Node, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
     """The outputs of `node` on other inputs, of any shapes that its operator takes."""
-    if [*map(_spec, inputs)] == [*map(_spec, node.inputs)]:
+    if same([*map(_spec, inputs)], [*map(_spec, node.inputs)]):
         return tables.leaves(node.on(inputs))
     with context.setting(context.origin, node.origin):
         return tables.leaves(node.operator(*node.arguments(inputs)))
@@ -84,32 +77,6 @@ class Body:
         inputs = self.steps, self.carries, self.captured
         return Graph(inputs, (self.outputs, self.updates), mode=context.mode.get())
 
-    @cached_property
-    def _derived(self) -> dict[Hashable, Any]:
-        return {}
-
-    def derived(self, make: Callable[..., T], *options: Hashable) -> T:
-        """`make(self, *options)`, made once: most work on a body holds for every batch and time."""
-        if (key := (make, *options)) not in self._derived:
-            if len(self._derived) >= MOST_KEPT:
-                self._derived.clear()
-            self._derived[key] = make(self, *options)
-        found: T = self._derived[key]
-        return found
-
-    def interned(self) -> Body:
-        """The equal body of an earlier trace of this model, with all that was derived from it."""
-        earlier = traced.get()
-        if earlier is None:
-            return self
-        numbers = {y: n for n, y in enumerate(y for node in self.graph.nodes for y in node.outputs)}
-        nodes = [(n.operator, n.origin, *map(numbers.get, n.inputs)) for n in self.graph.nodes]
-        ends = map(numbers.get, self.results)
-        key = (*nodes, *ends, self.rows, len(self.steps), len(self.carries), len(self.outputs))
-        if len(earlier) > MOST_KEPT:
-            earlier.clear()
-        return earlier.setdefault(key, self)
-
     def rewritten(self, graph: Graph) -> Body:
         """The body that a pass made of `self.graph`."""
         steps, carries, captured = graph.input_structure.fill(graph.inputs)
@@ -131,10 +98,6 @@ class Body:
 
         `values` are what it captures now. Whatever takes no memory stays inside.
         """
-        body, frontier = self.derived(Body._lifted)
-        return body, substitute(frontier, dict(zip(self.captured, values, strict=True)))
-
-    def _lifted(self) -> tuple[Body, list[Tensor]]:
         frontier: dict[Tensor, None] = {}
 
         def visit(tensor: Tensor) -> None:
@@ -149,7 +112,8 @@ class Body:
             visit(tensor)
         captured = arguments_like(frontier)
         results = substitute(self.results, dict(zip(frontier, captured, strict=True)))
-        return self.giving(results, captured=captured), list(frontier)
+        outside = substitute(list(frontier), dict(zip(self.captured, values, strict=True)))
+        return self.giving(results, captured=captured), outside
 
     def restricted(self, outputs: Collection[int], finals: Collection[int]) -> Body:
         """The part that these outputs and final carries need."""

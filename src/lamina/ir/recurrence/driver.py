@@ -13,7 +13,7 @@ from lamina.ir.composites.checks import Checked, Requirement
 from lamina.ir.composites.noise import Noise, fresh_keys
 from lamina.ir.composites.sequences import checked_lengths, real_steps, widened
 from lamina.ir.context import Mode
-from lamina.ir.extents import pinned
+from lamina.ir.extents import same, structural
 from lamina.ir.graph import Node, ancestry, next_serial
 from lamina.ir.precision import is_float64_data, keep_precision, needs_digits
 from lamina.ir.primitives.effects import Assign
@@ -49,7 +49,6 @@ def recur(
     """
     x, state = tables.map_leaves(as_tensor, (x, state))
     (sequences, x_structure), (initial, structure) = tables.flatten(x), tables.flatten(state)
-    pinned(tuple(x.shape for x in sequences + initial))
     steps, carries = _arguments(sequences, initial, time_major)
     start = next_serial()
     result = step(x_structure.fill(steps), structure.fill(carries))
@@ -108,13 +107,13 @@ class _Matching:
 
 def sequence_extents(sequences: Tensors, time_major: bool) -> tuple[int, int]:
     """The steps and the batch that all of `sequences` share."""
-    leading = {x.shape[:2] for x in sequences}
-    if len(leading) != 1 or len(min(leading)) < 2:
+    leading = sequences[0].shape[:2] if sequences else ()
+    if len(leading) < 2 or any(x.shape[:2] != leading for x in sequences):
         raise ShapeError(
             f"expected sequences of one {'[time, batch]' if time_major else '[batch, time]'} "
             f"size, but got {sequences}"
         )
-    first, second = leading.pop()
+    first, second = leading
     return (first, second) if time_major else (second, first)
 
 
@@ -164,7 +163,7 @@ class Recurrence(Composite):
         time, batch = sequence_extents(sequences, self.time_major)
         lengths = None if lengths is None else checked_lengths(lengths, time, batch)
         initial = [broadcast(x, (batch, *x.shape[1:])) for x in state]
-        if time * batch == 0:
+        if time == 0 or batch == 0:
             specs, _ = self.infer(sequences, state, None, captured)
             return [full(spec.shape, 0, spec.dtype) for spec in specs], initial
         mode = Mode.TRAINING if context.is_training(self.training) else Mode.INFERENCE
@@ -188,7 +187,7 @@ class Recurrence(Composite):
         assignments = composite.effects.get().assignments
         initial = [packing.sort(x) for x in initial]
         initial += [assignments.get(each, as_tensor(each)) for each in step.statistics]
-        outputs, finals = Scan(body.derived(_saving), packing.capacity, self.reverse, batch)(
+        outputs, finals = Scan(_saving(body), packing.capacity, self.reverse, batch)(
             packing.offsets, steps, initial, captured
         )
         assignments.update(zip(step.statistics, finals[len(state) :], strict=True))
@@ -215,7 +214,7 @@ class _Step:
             match node.operator:
                 case RandomKey():
                     return keys[0][0]
-                case Noise(shape) if shape[:1] == (batch,):
+                case Noise(shape) if same(shape[:1], (batch,)):
                     return replace(node.operator, shape=shape[1:])(widened(keys[0], len(shape)))
                 case MatMul():
                     return _distributed(*inputs)
@@ -259,15 +258,12 @@ def _distributed(a: Tensor, b: Tensor) -> Tensor | None:
 def _separated(body: Body, batch: int) -> Body | None:
     """`body` with nominal rows, if it keeps them apart."""
     try:
-        nominal = resized(replace(body, rows=batch), NOMINAL_ROWS).interned()
-        nominal.derived(_check_rows)
+        with structural():  # a trial must leave no guards, such as that the batch is not 2
+            nominal = resized(replace(body, rows=batch), NOMINAL_ROWS)
+            resized(expanded(nominal), NOMINAL_ROWS + 1)
     except (MixesRows, ShapeError):
         return None
     return nominal
-
-
-def _check_rows(body: Body) -> None:
-    resized(expanded(body), NOMINAL_ROWS + 1)
 
 
 def _saving(body: Body) -> Body:

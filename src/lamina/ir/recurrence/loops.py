@@ -30,7 +30,8 @@ class Schedule(Primitive):
     time_major: bool
 
     def infer(self, lengths: Tensor) -> list[Spec]:
-        extents = (self.time + 1, *[len(lengths)] * 2, *[self.time * len(lengths)] * 2)
+        (batch,) = lengths.shape
+        extents = (self.time + 1, batch, batch, self.time * batch, self.time * batch)
         return [Spec((extent,), dtypes.INT) for extent in extents]
 
     def evaluate(self, lengths: np.ndarray) -> list[np.ndarray]:
@@ -77,7 +78,7 @@ class Repetition(Operator):
         """The array that holds a tensor of the body at every step."""
         if self.body.rows is None:
             return Spec((self.capacity, *x.shape), x.dtype)
-        return Spec((self.capacity * len(x) // self.body.rows, *x.shape[1:]), x.dtype)
+        return Spec((self.capacity * (x.shape[0] // self.body.rows), *x.shape[1:]), x.dtype)
 
     def infer(
         self, offsets: Tensor, steps: list[Tensor], carries: list[Tensor], captured: list[Tensor]

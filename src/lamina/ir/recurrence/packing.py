@@ -58,7 +58,7 @@ class FullPacking(Stacking):
         return self.turned(x).reshape(self.capacity, *x.shape[2:])
 
     def unpack(self, y: Tensor) -> Tensor:
-        return self.turned(y.reshape(self.time, len(y) // self.time, *y.shape[1:]))
+        return self.turned(y.reshape(self.time, y.shape[0] // self.time, *y.shape[1:]))
 
 
 class RaggedPacking(FullPacking):
@@ -80,7 +80,7 @@ class RaggedPacking(FullPacking):
     def unpack(self, y: Tensor) -> Tensor:
         rows = y.reshape(self.capacity, y.size // self.capacity)
         outer = (self.time, self.batch) if self.time_major else (self.batch, self.time)
-        inner = y.shape[1:] if len(y) == self.capacity else rows.shape[1:]
+        inner = y.shape[1:] if y.shape[0] == self.capacity else rows.shape[1:]
         return rearranged(rows, self._places, self._sources).reshape(*outer, *inner)
 
     def sort(self, carry: Tensor) -> Tensor:

@@ -61,7 +61,7 @@ class _Resizing:
             return self.new[x]
         _require(isinstance(x.node.operator, Broadcast))
         (source,) = x.node.inputs
-        _require(source.ndim < x.ndim or len(source) == 1)
+        _require(source.ndim < x.ndim or source.shape[0] == 1)
         spread: Tensor = Broadcast(self.scaled(x.shape))(source)
         return spread
 
@@ -74,7 +74,9 @@ class _Resizing:
         _require(all(axis == 0 for x, axis in pairs if x in self.new))
         broadcasts = isinstance(operator, Elementwise | MatMul)
         return [
-            self.rows_of(x) if axis == 0 and (len(x) > 1 or not broadcasts) else self.new.get(x, x)
+            self.rows_of(x)
+            if axis == 0 and (x.shape[0] != 1 or not broadcasts)
+            else self.new.get(x, x)
             for x, axis in pairs
         ]
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -32,7 +32,7 @@ class Scan(Repetition, Composite):
     def expand(
         self, offsets: Tensor, steps: Tensors, carries: Tensors, captured: Tensors
     ) -> tuple[Tensors, Tensors]:
-        body = self.body.derived(expanded)
+        body = expanded(self.body)
         if body.rows is None:
             body, captured = body.lifted(captured)
             loop = Loop(body, self.capacity, self.reverse)
@@ -40,12 +40,11 @@ class Scan(Repetition, Composite):
             return emitted, final
         packed = dict(zip(body.steps, steps, strict=True))
         held = dict(zip(body.carries, carries, strict=True))
-        at_once = Slice((Span(0, 2, len(offsets) - 1),))(offsets)
-        for stage, sources, results in body.derived(stages.split):
+        at_once = Slice((Span(0, 2, offsets.size - 1),))(offsets)
+        for stage, sources, results in stages.split(body):
             part, values = stage.lifted(captured)
             table, rows = (offsets, self.batch) if part.carries else (at_once, self.capacity)
-            sized = part.derived(resized, rows) if part.carries else resized(part, rows)
-            outputs, finals = Loop(sized, self.capacity, self.reverse)(
+            outputs, finals = Loop(resized(part, rows), self.capacity, self.reverse)(
                 table, [packed[x] for x in sources], [held[x] for x in part.carries], values
             )
             packed.update(zip(results, outputs, strict=True))
@@ -64,7 +63,7 @@ class Scan(Repetition, Composite):
         """The same steps backwards. All that varies in the body must be among its outputs."""
         body = self.body
         heard = {index: g for index, g in enumerate(cotangent[0]) if not _is_zero(g)}
-        inverse, totals = body.derived(_inverse, *heard)
+        inverse, totals = _inverse(body, heard)
         saved = dict(zip([*body.outputs, *body.steps], [*result[0], *steps], strict=True))
         sums = [] if body.rows else [full(x.shape, 0, x.dtype) for x in captured]
         arrays, finals = replace(self, body=inverse, reverse=not self.reverse)(
@@ -73,7 +72,7 @@ class Scan(Repetition, Composite):
         outside = dict(zip(body.captured, captured, strict=True))
         summed = totals.over(arrays[len(steps) :], offsets[-1], outside) + finals[len(carries) :]
         ended = tuple(index for index, g in enumerate(cotangent[1]) if not _is_zero(g))
-        reached = body.derived(_reached, tuple(heard), ended)
+        reached = _reached(body, heard, ended)
         parts = body.steps, body.carries, body.captured
         shares = [
             [g if x in reached else None for x, g in zip(inputs, found, strict=False)]
@@ -86,14 +85,14 @@ class Scan(Repetition, Composite):
         outputs, finals = (
             tuple(index for index, y in enumerate(part) if y in needed) for part in node.result
         )
-        body = self.body.derived(Body.restricted, outputs, finals)
+        body = self.body.restricted(outputs, finals)
         given = dict(zip(self.body.inputs, node.inputs[1:], strict=True))
         last = dict(zip(self.body.carries, node.result[1], strict=True))
         results = [*(node.result[0][index] for index in outputs), *(last[x] for x in body.carries)]
         return replace(self, body=body), [node.inputs[0], *(given[x] for x in body.inputs)], results
 
 
-def _reached(body: Body, heard: tuple[int, ...], ended: tuple[int, ...]) -> set[Tensor]:
+def _reached(body: Body, heard: Iterable[int], ended: Iterable[int]) -> set[Tensor]:
     """The inputs that a gradient reaches from these outputs and final carries, in any step."""
     ends = [body.outputs[index] for index in heard]
     reached = {body.carries[index] for index in ended}
@@ -105,7 +104,7 @@ def _reached(body: Body, heard: tuple[int, ...], ended: tuple[int, ...]) -> set[
     return reached
 
 
-def _inverse(body: Body, *heard: int) -> tuple[Body, Totals]:
+def _inverse(body: Body, heard: Iterable[int]) -> tuple[Body, Totals]:
     """A step of the gradient. It takes all that varies, and the cotangents of `heard` outputs."""
     ends = [body.outputs[index] for index in heard]
     seeds, backward = arguments_like(ends), arguments_like(body.carries)

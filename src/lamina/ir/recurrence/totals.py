@@ -44,7 +44,7 @@ class Totals:
         for node, operands in self._sums.items():
             with context.setting(context.origin, node.origin):
                 packed = [next(remaining) for _ in operands]
-                total = _summed(node, packed, count * (len(operands[0]) // self._rows))
+                total = _summed(node, packed, count * (operands[0].shape[0] // self._rows))
                 given[node.outputs[0]] = total.reshape(node.outputs[0].shape)
         return substitute(self._shares, given)
 
@@ -57,14 +57,14 @@ def _summands(node: Node, varying: set[Tensor]) -> list[Tensor]:
             return [flipped(x), node.inputs[1]]
         case Reduce("add", (0, *others)):
             within: Tensor = Reduce("add", tuple(others))(x) if others else x
-            return [within.reshape(len(x), within.size // len(x))]
+            return [within.reshape(x.shape[0], within.size // x.shape[0])]
         case ConvolutionWeightGradient() | ScatterAdd():
             return list(node.inputs)
     return []
 
 
 def _summed(node: Node, packed: list[Tensor], count: Tensor) -> Any:
-    rows = len(packed[0])
+    rows = packed[0].shape[0]
     if isinstance(node.operator, MatMul | Reduce):
         left, right = [full((rows, 1), 1, packed[0].dtype), *packed][-2:]
         return RowProduct()(left, right, count)

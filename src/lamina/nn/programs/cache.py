@@ -17,7 +17,6 @@ from lamina.ir import changing, context, dtypes, parameter, parameter_lock
 from lamina.ir.collection import graphs_collected
 from lamina.ir.extents import Binder, Scope, structural
 from lamina.ir.graph import Graph
-from lamina.ir.recurrence import bodies
 from lamina.nn import inputs, locking, names, state, tracing
 from lamina.nn.programs.validity import Validity, require_repeatable
 from lamina.nn.record import BaseLayer, record_of, walk
@@ -93,7 +92,6 @@ class Programs:
         self._changing: set[Hashable] = set()
         self._decisive: dict[Structure, tuple[int, ...]] = {}
         """The positions of the inputs whose values belong to the key."""
-        self._bodies: dict[Hashable, bodies.Body] = {}
         self._latest: tuple[object, int] | None = None
         self._workspace = backends.Workspace()
         self._users: weakref.WeakKeyDictionary[Programs, weakref.ref[BaseLayer]] | None = None
@@ -222,11 +220,7 @@ class Programs:
         constants = changing.Constants(self._changing, earlier and earlier.constants)
         with Scope() as scope:
             example = structure.fill(tracing.examples(scope, arrays, is_symbolic))
-            with (
-                context.setting(tracing.findings, found),
-                context.setting(bodies.traced, self._bodies),
-                structural(False),
-            ):
+            with context.setting(tracing.findings, found), structural(False):
                 if validity.may_draw and earlier is None:
                     require_repeatable(
                         root, lambda: record(structure.fill(arrays)), validity.generators

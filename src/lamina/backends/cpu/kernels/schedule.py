@@ -8,7 +8,7 @@ import numpy as np
 
 from lamina.backends.cpu.builder.buffers import Address, Strided, runtime
 from lamina.backends.cpu.builder.calls import CONTROL_CYCLES, Builder, frame
-from lamina.backends.cpu.codegen.control import Variable, forever, loop, when
+from lamina.backends.cpu.codegen.control import Variable, even_split, forever, loop, when
 from lamina.backends.cpu.codegen.language import Index, Pointer, Value, greatest, least, select
 from lamina.backends.cpu.kernels.elementwise import loops
 from lamina.ir.recurrence.loops import Schedule
@@ -92,10 +92,11 @@ class Chunk(NamedTuple):
 
 
 class Band(NamedTuple):
-    """The rows from `number * height` up to the next multiple, in each step."""
+    """In each step, part `number` of `rows` rows that are split evenly into `total`."""
 
-    number: Index
-    height: Index
+    number: Any
+    total: Index
+    rows: Index
 
 
 def advance(
@@ -114,12 +115,13 @@ def advance(
     end = least(begin + chunk.length, steps)
     step = Variable(select(restart > 0, greatest(begin, 0), frame()[slots[0]] + chunk.stride))
     first, rows = Variable(0), Variable(0)
+    top, bottom = even_split(band.rows, band.total, band.number)
     with forever() as leave_if:
         leave_if(step.value >= end)
         low, high = step.value, least(step.value + chunk.stride, end)
-        first.value = offsets[select(reverse > 0, steps - high, low)] + band.number * band.height
+        first.value = offsets[select(reverse > 0, steps - high, low)] + top
         left = offsets[select(reverse > 0, steps - low, high)] - first.value
-        rows.value = greatest(least(left, band.height), 0)
+        rows.value = greatest(least(left, bottom - top), 0)
         leave_if(rows.value > 0)
         step.value += chunk.stride
     frame()[slots[0]], frame()[slots[1]] = step.value, rows.value
@@ -151,7 +153,7 @@ def step(
         offsets=offsets.address,
         steps=runtime(steps),
         chunk=chunk or Chunk(*map(runtime, (0, steps, 1))),
-        band=band or Band(runtime(0), runtime(sys.maxsize)),
+        band=band or Band(*map(runtime, (0, 1, sys.maxsize))),
         slots=tuple(map(runtime, slots)),
         cursors=tuple(
             Cursor(slot, Address(at.buffer, at.offset, BYTE), size) for slot, at, size in padded

@@ -44,9 +44,10 @@ def prologue(
 
 def lower_in_bands(builder: Builder, run: BoundLoop, loop: BandedLoop) -> None:
     shared = [run.offsets, *run.steps, *run.captured, *run.outputs, *run.carries]
+    rows, height = run.carries[0].shape[0], loop.body.carries[0].shape[0]
     with parallel_for(builder, loop.bands, shared) as iteration:
-        carries = [iteration.slice_of(x) for x in run.carries]
-        band = Band(iteration.number, runtime(loop.body.rows or 1))
+        carries = [iteration.slice_of(x, height) for x in run.carries]
+        band = Band(iteration.number, runtime(loop.bands), runtime(rows))
         lower_loop(builder, run._replace(carries=carries), band=band)
 
 
@@ -54,21 +55,21 @@ def lower_loop(
     builder: Builder,
     run: BoundLoop,
     chunk: Chunk | None = None,
-    trip_count: int = 0,
+    trip_count: int | None = None,
     band: Band | None = None,
 ) -> None:
     """Record all steps of a loop, or one `chunk` of `trip_count` iterations."""
     loop = run.node.operator
     assert isinstance(loop, Loop)
     body, origins, count = loop.body, (run.node.origin,), run.offsets.size - 1
-    slots, trip_count = (builder.slot(), builder.slot()), trip_count or count
+    rows, slots = body.rows or 1, (builder.slot(), builder.slot())
     cursors: list[Cursor] = []
 
     def current(array: Strided, tensor: Tensor) -> Strided:
         if count == 1:
             return array.regrouped(tensor.shape)
         slot, size = builder.slot(), tensor.size * tensor.dtype.itemsize
-        cursors.append(Cursor(runtime(slot), array.address, runtime(size // (body.rows or 1))))
+        cursors.append(Cursor(runtime(slot), array.address, runtime(size // rows)))
         return Strided.over(Buffer(size, slot), *tensor.spec)
 
     given = [*map(current, run.steps, body.steps), *run.carries, *run.captured]
@@ -81,19 +82,19 @@ def lower_loop(
     advance(restart=True)
     start = len(builder.entries)
     outer, builder.loop_step = builder.loop_step, Runtime(0, slots[0])
-    run.lower(given, wanted, Live(slots[1], body.rows) if body.rows and body.rows > 1 else None)
+    run.lower(given, wanted, Live(slots[1], rows) if rows != 1 else None)
     builder.loop_step = outer
-    if count > 1:
+    if count != 1:
         advance(restart=False)
         repeated = builder.entries[start:]
         for entry in repeated:
-            entry.repeats *= trip_count
+            entry.repeats *= count if trip_count is None else trip_count
         # Listing the body's buffers at the branch keeps the arena from reusing them too early.
         used = [buffer for entry in repeated for buffer in entry.action.buffers]
         builder.entries.append(
             Entry(Branch(slots[1], True, -len(repeated), used), "repeat", origins)
         )
     skip = Branch(slots[1], False, len(builder.entries) - start + 1, [])
-    if count > 1:
+    if count != 1:
         skip = skip._replace(buffers=used)
     builder.entries.insert(start, Entry(skip, "skip if there is no step", origins))

@@ -116,20 +116,15 @@ def _in_slot(tensor: Tensor, slot: int) -> Strided:
     return Strided.over(Buffer(tensor.size * tensor.dtype.itemsize, slot), *tensor.spec)
 
 
-def _scheduled(body: Body) -> tuple[Graph, list[Node | Group]]:
-    graph = materialize_outputs(materialize_parts(body.graph), len(body.carries))
-    return graph, fuse(graph)
-
-
 def _lower_body(
     builder: Builder, body: Body, given: list[Strided], wanted: list[Strided], live: Live | None
 ) -> None:
-    graph, steps = body.derived(_scheduled)
+    graph = materialize_outputs(materialize_parts(body.graph), len(body.carries))
     lowering = Lowering(graph, builder, given, live)
     wanted = [array._replace(live=live) for array in wanted]
     lowering.destinations = dict(zip(graph.outputs, wanted, strict=True))
     lowering.replaces = dict(zip(graph.outputs[len(body.outputs) :], body.carries, strict=True))
-    arrays = lowering.lower_steps(steps)
+    arrays = lowering.convert(graph)
     for tensor, sink in zip(graph.outputs, wanted, strict=True):
         if arrays[tensor] != sink:
             loops.copy(builder, arrays[tensor], sink)
@@ -145,7 +140,8 @@ def _lower_slices(
     body, steps = slices.body, [x if x.buffer else loops.copied(builder, x) for x in steps]
     with parallel_for(builder, slices.count, [*steps, *captured, *outputs]) as iteration:
         given, wanted = (
-            [iteration.slice_of(array) for array in arrays] for arrays in (steps, outputs)
+            [iteration.slice_of(x, x.shape[0] // slices.count) for x in arrays]
+            for arrays in (steps, outputs)
         )
         _lower_body(builder, body, [*given, *captured], wanted, None)
 

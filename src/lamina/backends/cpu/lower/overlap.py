@@ -13,33 +13,36 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-
-from lamina.backends.cpu.builder.buffers import Runtime, Strided, runtime
-from lamina.backends.cpu.builder.calls import Branch, Builder, Entry, Fork, frame, scratch
-from lamina.backends.cpu.codegen.language import Pointer, Value, literal
+from lamina.backends.cpu.builder.buffers import Runtime, runtime
+from lamina.backends.cpu.builder.calls import (
+    CONTROL_CYCLES,
+    Branch,
+    Builder,
+    Call,
+    Entry,
+    Fork,
+    frame,
+    scratch,
+)
+from lamina.backends.cpu.codegen.language import Index, Pointer, Value, literal, select
 from lamina.backends.cpu.execute import walker
-from lamina.backends.cpu.kernels import schedule
 from lamina.backends.cpu.kernels.gemm.matmul import Product
 from lamina.backends.cpu.kernels.native import Native
 from lamina.backends.cpu.kernels.schedule import Chunk
 from lamina.backends.cpu.lower import parallel
 from lamina.backends.cpu.lower.control_flow import BoundLoop, lower_loop
-from lamina.backends.cpu.passes.banding import suits_one_core
+from lamina.backends.cpu.passes.banding import NARROW_ROWS, suits_one_core
 from lamina.backends.cpu.passes.fusion import Group, only_moves_unit_axes
 from lamina.backends.cpu.passes.layout import underlying
 from lamina.backends.cpu.target import Target
 from lamina.ir.dtypes import INT
+from lamina.ir.extents import deferred, greatest
 from lamina.ir.graph import Node
 from lamina.ir.primitives.elementwise import Cast, Elementwise
 from lamina.ir.primitives.movement import Reshape, View
 from lamina.ir.recurrence.loops import Loop
 from lamina.ir.tensor import Tensor
-from lamina.memory import allocate
 from lamina.rounding import divide_up, round_up
-
-MOST_ROWS = 6
-"""The rows of one register tile. A step with more is worth sharing among threads."""
 
 
 def _loop(node: Node) -> Loop:
@@ -52,10 +55,12 @@ def _is_serial_loop(step: Node | Group, target: Target) -> bool:
     if isinstance(step, Group) or type(step.operator) is not Loop:
         return False
     body, steps = step.operator.body, underlying(step.inputs[0]).size - 1
-    if body.rows is None or steps < 2 or step.operator.capacity > MOST_ROWS * steps:
+    if body.rows is None or steps == 1 or (body.carries and not suits_one_core(body, target)):
+        return False
+    if step.operator.capacity // steps > NARROW_ROWS:
         return False
     if body.carries:
-        return suits_one_core(body, target)
+        return True
     # The body is sized for all steps, but will get a chunk of them. Only these operators stop at
     # the last real row; any other could read past the end of the chunk.
     operators = [tensor.node.operator for tensor in body.varying if tensor.node.inputs]
@@ -108,6 +113,10 @@ class Overlap:
 
 def group_loops(steps: list[Node | Group], target: Target) -> Iterator[Node | Group | Overlap]:
     """`steps`, with serial loops grouped. Light work on their results moves after the group."""
+    recurrent = [s for s in steps if isinstance(s, Node) and type(s.operator) is Loop]
+    if sum(_is_serial_loop(s, target) for s in recurrent if _loop(s).body.carries) < 2:
+        yield from steps  # before any guard on the batch, which could change nothing
+        return
     overlap, waiting, pending = Overlap(), list[Node | Group](), set[Tensor]()
 
     def flush() -> Iterator[Node | Group | Overlap]:
@@ -147,20 +156,38 @@ def _fork(target: Target, tasks: list[list[Entry]]) -> Fork:
     return Fork(run_task, len(tasks), {}, target, tasks)
 
 
+def count_phases(item: Value, restart: Index, phases: Index, slots: tuple[Index, Index]) -> None:
+    """`slots` get the number of the next phase, and how many are left."""
+    phase = select(restart > 0, 0, frame()[slots[0]] + 1)
+    frame()[slots[0]], frame()[slots[1]] = phase, phases - phase
+
+
+def _counting(target: Target, restart: bool, phases: int, slots: tuple[int, int]) -> Call:
+    arguments = {"restart": runtime(restart), "phases": runtime(phases)}
+    return Call(count_phases, 1, {**arguments, "slots": tuple(map(runtime, slots))}, target)
+
+
 @functools.cache
 def compile_forks(target: Target) -> None:
     """Only some batch sizes need these kernels. Compile them now, so that no new size must wait."""
-    for kernel in (*parallel.kernels(target), _fork(target, []).kernel):
+    calls = _fork(target, []), _counting(target, True, 1, (0, 0))
+    for kernel in (*parallel.kernels(target), *(call.kernel for call in calls)):
         kernel.address()
+
+
+@deferred
+def _chunk_length(steps: int) -> int:
+    """Short chunks cost more barriers, and long ones more idle time while the pipeline fills."""
+    return round_up(math.isqrt(steps // 3) or 1, NARROW_ROWS)
 
 
 def lower_pipeline(builder: Builder, tasks: Sequence[tuple[list[BoundLoop], int]]) -> None:
     """A loop over phases, in which each task is one item."""
-    steps = max(runs[-1].offsets.size - 1 for runs, _ in tasks)
+    steps = greatest(*[runs[-1].offsets.size - 1 for runs, _ in tasks])
     depth = max(lag for _, lag in tasks)
-    # Short chunks cost more barriers, and long ones more idle time while the pipeline fills.
-    length = round_up(math.isqrt(steps // 3) or 1, MOST_ROWS) if depth else steps
-    phases, slots = divide_up(steps, length) + depth, (builder.slot(), builder.slot())
+    length = _chunk_length(steps) if depth else steps
+    phases = divide_up(steps, length) + depth if depth else 1
+    slots = builder.slot(), builder.slot()
     main, bodies = builder.entries, []
     for runs, lag in tasks:
         builder.entries = []
@@ -176,11 +203,10 @@ def lower_pipeline(builder: Builder, tasks: Sequence[tuple[list[BoundLoop], int]
     builder.entries, builder.slots = main, builder.slots + walker.LINE
     fork = _fork(builder.target, bodies)
     parallel_step = fork.entry(f"{len(bodies)} loops side by side", phases)
-    builder.origins = parallel_step.origins
-
-    counter = allocate((phases + 1,), np.int64)
-    counter[:] = range(phases + 1)
-    schedule.step(builder, True, Strided.of(counter), slots)
-    main.append(parallel_step)
-    schedule.step(builder, False, Strided.of(counter), slots)
-    main.append(Entry(Branch(slots[1], True, -2, fork.buffers), "repeat", builder.origins))
+    origins = parallel_step.origins
+    first, following = (
+        Entry(_counting(builder.target, restart, phases, slots), name, origins, CONTROL_CYCLES)
+        for restart, name in ((True, "first phase"), (False, "next phase"))
+    )
+    main += [first, parallel_step, following]
+    main.append(Entry(Branch(slots[1], True, -2, fork.buffers), "repeat", origins))

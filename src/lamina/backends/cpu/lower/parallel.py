@@ -39,12 +39,16 @@ def run_slices(
         walker.walk(tables.follow(0, INT), own, scratch(), literal(0), literal(0))
 
 
-def point_at_slice(item: Value, number: Index, slot: Index, start: Pointer, stride: Index) -> None:
-    frame().point(slot, start + number * stride)
+def point_at_slice(
+    item: Value, split: tuple[Index, Index, Value], slot: Index, start: Pointer, stride: Index
+) -> None:
+    frame().point(slot, start + even_split(*split)[0] * stride)
 
 
-def _slice_call(target: Target, number: Runtime, slot: int, start: Address, stride: int) -> Call:
-    arguments = {"number": number, "slot": runtime(slot), "start": start, "stride": runtime(stride)}
+def _slice_call(
+    target: Target, split: tuple[Runtime, ...], slot: int, start: Address, stride: int
+) -> Call:
+    arguments = {"split": split, "slot": runtime(slot), "start": start, "stride": runtime(stride)}
     return Call(point_at_slice, 1, arguments, target)
 
 
@@ -65,7 +69,7 @@ def kernels(target: Target) -> list[Kernel]:
     """Those of a parallel loop over one axis. They take all their numbers at run time."""
     memory = Strided.empty((1, 1), BYTE)
     return [
-        _slice_call(target, runtime(0), 0, memory.address, 0).kernel,
+        _slice_call(target, (runtime(0),) * 3, 0, memory.address, 0).kernel,
         _fork(target, memory, (0, 0, 0), 1, []).kernel,
     ]
 
@@ -78,13 +82,13 @@ class Iteration(NamedTuple):
     number: Any
     """The loop's index, as a kernel argument."""
 
-    def slice_of(self, array: Strided) -> Strided:
-        """This iteration's slice of the first axis of `array`."""
-        shape = (array.shape[0] // self.total, *array.shape[1:])
-        stride = shape[0] * array.strides[0] * array.dtype.itemsize
+    def slice_of(self, array: Strided, height: int) -> Strided:
+        """`height` rows of `array`, from where this iteration's even share of them starts."""
+        shape, stride = (height, *array.shape[1:]), array.strides[0] * array.dtype.itemsize
+        split = runtime(array.shape[0]), runtime(self.total), self.number
         slot, (buffer, offset, _) = self.builder.slot(), array.address
         start = Address(buffer, offset, BYTE)
-        call = _slice_call(self.builder.target, self.number, slot, start, stride)
+        call = _slice_call(self.builder.target, split, slot, start, stride)
         self.builder.entries.append(Entry(call, "next slice", self.builder.origins, 20))
         size = math.prod(shape) * array.dtype.itemsize
         return Strided(Buffer(size, slot), array.dtype, shape, array.strides)
@@ -109,4 +113,4 @@ def parallel_for(builder: Builder, total: int, shared: Sequence[Strided]) -> Ite
             buffer.slot = base
     memory = Strided.empty((items, size), BYTE)
     fork = _fork(builder.target, memory, (builder.slots, base, number), total, entries)
-    builder.entries.append(fork.entry(f"{total} slices", total))
+    builder.entries.append(fork.entry("slices", total))

@@ -5,30 +5,47 @@ Sharing every step would make threads wait for each other, and pass their result
 
 from dataclasses import dataclass
 
+from lamina.backends.cpu.builder.calls import ITEM_CYCLES
 from lamina.backends.cpu.target import Target
+from lamina.ir.extents import deferred
 from lamina.ir.primitives.host import HostCall
 from lamina.ir.recurrence.bodies import Body
 from lamina.ir.recurrence.loops import Loop
 from lamina.ir.recurrence.rows import resized
+from lamina.rounding import divide_up
 
 LEAST_ROWS, MOST_BANDS = 8, 16
+NARROW_ROWS = 6
+"""The rows of one register tile. Loops with no more are not cut, and may overlap instead."""
 
 
 @dataclass(frozen=True, eq=False)
 class BandedLoop(Loop):
-    """A loop whose body holds one of `bands` equal parts of the rows."""
+    """A loop whose rows are split evenly into `bands`. Its body has the rows of the tallest.
+
+    The last band is one of the tallest, so a kernel that reads spare rows stays within its array.
+    """
 
     bands: int = 1
 
 
 def banded(loop: Loop, steps: int, target: Target) -> Loop:
-    """`loop`, in bands if its rows divide into such, and every core can keep all its weights."""
+    """`loop`, in bands if it has the rows for that, and every core can keep all its weights."""
     body, rows = loop.body, loop.body.rows or 1
-    lowest = max(LEAST_ROWS, rows // MOST_BANDS)
-    height = next((n for n in range(lowest, min(2 * lowest, rows // 2) + 1) if rows % n == 0), None)
-    if height is None or steps < 2 or not body.carries or not suits_one_core(body, target):
+    if steps == 1 or not body.carries or not suits_one_core(body, target) or rows <= NARROW_ROWS:
         return loop
-    return BandedLoop(body.derived(resized, height), loop.capacity, loop.reverse, rows // height)
+    row_cycles = sum(x.size for x in body.captured) / (2 * target.lanes)
+    bands, height = _cut(rows, row_cycles)
+    return BandedLoop(resized(body, height), loop.capacity, loop.reverse, bands)
+
+
+@deferred
+def _cut(rows: int, row_cycles: float) -> tuple[int, int]:
+    """How many bands, and the rows of the tallest. Threads usually come in pairs."""
+    bands = min(rows // (2 * LEAST_ROWS) * 2, MOST_BANDS)
+    if not bands:  # shorter bands pay only if a step is worth sharing at all
+        bands = 2 if rows * row_cycles >= 2 * ITEM_CYCLES else 1
+    return bands, divide_up(rows, bands)
 
 
 def suits_one_core(body: Body, target: Target) -> bool:

@@ -106,10 +106,10 @@ class Selection:
         """`body` with its kernels, and its new captures. Weights are packed outside the loop."""
         orders = [stored_order(x) for x in captured]
         stored = [x.node.inputs[0] if o else x for x, o in zip(captured, orders, strict=True)]
-        return body.derived(_selected, self.target, in_loop, *orders).lifted(stored)
+        return _selected(body, self.target, in_loop, orders).lifted(stored)
 
 
-def _selected(body: Body, target: Target, in_loop: bool, *orders: Order | None) -> Body:
+def _selected(body: Body, target: Target, in_loop: bool, orders: list[Order | None]) -> Body:
     """`body` with its kernels, capturing each tensor as it is stored, by its `stored_order`."""
     given = list(zip(body.captured, orders, strict=True))
     stored = arguments_like(x.transpose(order) if order else x for x, order in given)

@@ -1,19 +1,22 @@
 """The contract of a cell."""
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from lamina import tables
 from lamina.errors import ArgumentError, ShapeError, TraceError
 from lamina.ir.context import Mode
-from lamina.ir.options import is_whole
+from lamina.ir.extents import deferred, is_symbolic, present
+from lamina.ir.options import is_built_in, is_whole
 from lamina.ir.tensor import Tensor
-from lamina.nn import tracing
+from lamina.nn import inputs, tracing
 from lamina.nn.layer import Layer, require_layer
 from lamina.nn.record import walk
-from lamina.tables import Activity
+from lamina.tables import Activity, Structure
 
 Step = Callable[[Activity, Activity], tuple[Activity, Activity]]
 
@@ -52,6 +55,54 @@ def initial_state(layer: Layer, batch: int) -> Activity:
     return require_cell(layer).initial_state(batch)
 
 
+def traced_state(layer: Layer, batch: int) -> Activity:
+    """`initial_state` as tensors. One row stands for equal ones, and so serves any batch."""
+    cells = [each for _, each in walk(layer) if isinstance(each, Cell)]
+    is_known = all(is_built_in(type(x)) and "initial_state" not in vars(x) for x in cells)
+    size = 1 if is_known else present(batch) or 1
+    state = initial_state(layer, size)
+    if (row := _shared_row(state, size)) is None:
+        return tracing.tensors_of(initial_state(layer, batch) if is_symbolic(batch) else state)
+    # A user's method may do anything with the batch, so a guard calls it for each new one.
+    if not is_known and is_symbolic(batch) and not deferred(_SameRow(layer, row).__call__)(batch):
+        return tracing.tensors_of(initial_state(layer, batch))
+    return tracing.tensors_of(row.structure.fill(row.leaves))
+
+
+class _Row(NamedTuple):
+    leaves: list[np.ndarray]
+    structure: Structure
+
+    @property
+    def key(self) -> object:
+        return self.structure, [(x.shape, x.dtype, x.tobytes()) for x in self.leaves]
+
+
+def _shared_row(state: Activity, batch: int) -> _Row | None:
+    """The first row of `state`, if it is arrays of `batch` rows that all have the same bits."""
+    leaves, structure = tables.flatten(state, inputs.is_number_list)
+    if not all(isinstance(x, np.ndarray | list | tuple) for x in leaves):
+        return None
+    arrays = [np.asarray(x) for x in leaves]
+    if all(x.shape[:1] == (batch,) and x.tobytes() == x[:1].tobytes() * batch for x in arrays):
+        return _Row([x[:1] for x in arrays], structure)
+    return None
+
+
+class _SameRow:
+    """Tells whether a cell starts a batch from `row`. Plans keep it, so it keeps no layer."""
+
+    def __init__(self, layer: Layer, row: _Row) -> None:
+        self._layer, self._key = weakref.ref(layer), row.key
+
+    def __call__(self, batch: int) -> bool:
+        try:
+            row = _shared_row(initial_state(cast(Layer, self._layer()), batch), batch)
+        except Exception:  # tracing again will raise it, with the layer's name
+            return False
+        return row is not None and row.key == self._key
+
+
 def require_cell(layer: Layer) -> Cell:
     for _, each in walk(require_layer(layer)):
         if isinstance(each, Cell):
@@ -71,12 +122,13 @@ def stepped(cell: Layer, x: Activity, state: Activity) -> tuple[Activity, Activi
     return pair_of(cell(x, state), "a cell must give (output, state)")
 
 
-def conforming(state: Activity, model: Activity) -> Activity:
-    """`state` with the structure of `model`, whose shapes it must have."""
+def conforming(state: Activity, model: Activity, batch: int) -> Activity:
+    """`state` with the structure of the `traced_state` `model`, and its shapes for `batch` rows."""
     leaves, structure = tables.flatten(model)
     given: list[Tensor] | None = tables.aligned(model, state)
-    if given is None or [x.shape for x in given] != [np.shape(leaf) for leaf in leaves]:
-        shapes = structure.fill(str(np.shape(leaf)) for leaf in leaves)
+    wanted = [(batch, *leaf.shape[1:]) for leaf in leaves]
+    if given is None or [x.shape for x in given] != wanted:
+        shapes = structure.fill(map(str, wanted))
         raise ShapeError(
             f"the state must have the shapes {shapes}, but is {state}".replace("'", "")
         )

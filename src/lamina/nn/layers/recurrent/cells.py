@@ -11,7 +11,7 @@ from lamina.ir.primitives.elementwise import as_float
 from lamina.ir.recurrence.cells import Activation, Weights, clipped, gru_step, linear, lstm_step
 from lamina.ir.tensor import Shape, Tensor
 from lamina.nn.layers.dense import Weighted, WeightOptions
-from lamina.nn.layers.recurrent.cell import Cell, conforming, pair_of
+from lamina.nn.layers.recurrent.cell import Cell, conforming, pair_of, traced_state
 from lamina.nn.parameters import Initializer, fan_in_uniform
 from lamina.ops import sigmoid
 from lamina.tables import Activity
@@ -51,7 +51,8 @@ class _Gated(Weighted, Cell):
         x, state = pair_of(pair)
         if not isinstance(x, Tensor) or x.ndim != 2:
             raise ShapeError(f"each step must be one array of [batch, features], but is {x}")
-        return self.step(as_float(x), conforming(state, self.initial_state(len(x))))
+        batch = x.shape[0]
+        return self.step(as_float(x), conforming(state, traced_state(self, batch), batch))
 
     def step(self, x: Tensor, state: Any) -> tuple[Tensor, Activity]:
         raise NotImplementedError

@@ -12,7 +12,7 @@ from lamina.ir.recurrence.driver import recur, sequence_extents
 from lamina.ir.tensor import Tensor
 from lamina.nn import tracing
 from lamina.nn.layer import Layer
-from lamina.nn.layers.recurrent.cell import conforming, initial_state, require_cell, stepped
+from lamina.nn.layers.recurrent.cell import conforming, require_cell, stepped, traced_state
 from lamina.tables import Activity
 
 ARGUMENTS = ("x", "lengths", "state")
@@ -48,27 +48,18 @@ class _Driver(Layer):
         self, cell: Layer, x: Activity, lengths: Tensor | None, state: Activity, reverse: bool
     ) -> tuple[Activity, Activity]:
         _, batch = sequence_extents(tables.flatten(x)[0], bool(self.time_major))
+        default = traced_state(cell, batch)
         if state is None:
-            rows = max(batch, 1)
-            default = initial_state(cell, rows)
-            state = tracing.tensors_of(tables.map_leaves(lambda x: _shared_row(x, rows), default))
+            state = default
         else:
-            default = initial_state(cell, batch)
             models = tables.flatten(default)[0]
-            leaves, structure = tables.flatten(conforming(state, default))
+            leaves, structure = tables.flatten(conforming(state, default, batch))
             pairs = zip(leaves, models, strict=True)
             state = structure.fill(
                 as_float(x) if model.dtype.kind == "f" else x for x, model in pairs
             )
         step = functools.partial(stepped, cell)
         return recur(step, x, state, lengths, time_major=bool(self.time_major), reverse=reverse)
-
-
-def _shared_row(value: Any, rows: int) -> Any:
-    """One row in place of equal ones, which keeps the batch size out of the graph."""
-    if isinstance(value, np.ndarray) and value.shape[:1] == (rows,) and (value == value[0]).all():
-        return value[:1]
-    return value
 
 
 class RNN(_Driver):
