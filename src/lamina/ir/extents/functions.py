@@ -27,15 +27,15 @@ T = TypeVar("T")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def symbols_for(scope: Scope, shape: tuple[int, ...]) -> tuple[int, ...]:
-    """The shape of the next input, with a new symbol for each extent of 2 or more."""
+def symbols_for(scope: Scope, shape: tuple[int, ...], lowest: int = 2) -> tuple[int, ...]:
+    """The shape of the next input, with a new symbol for each extent of `lowest` or more."""
     extents = []
     for extent in shape:
         place = len(scope.given)
         scope.given.append(extent)
-        if extent > 1:
+        if extent >= lowest:
             atom = scope.symbols[place] = Atom(
-                len(scope.atoms), None, (place,), extent, (2, LARGEST)
+                len(scope.atoms), None, (place,), extent, (lowest, LARGEST)
             )
             scope.atoms.append(atom)
             extent = from_terms(scope, polynomials.variable(atom.number))
@@ -118,7 +118,14 @@ def deferred(function: Function) -> Function:
         entries = [unpacked(call(operator.getitem, result, at)) for at in range(len(result.value))]
         return tuple.__new__(type(result.value), entries)
 
-    return cast(Function, functools.wraps(function)(lambda *x: unpacked(call(function, *x))))
+    @functools.wraps(function)
+    def recorded(*arguments: Any) -> Any:
+        first = next(expressions_in(arguments), None)
+        if first is None or not first.scope.defers(function):
+            return function(*arguments)
+        return unpacked(call(function, *arguments))
+
+    return cast(Function, recorded)
 
 
 def text(template: str, *values: Any) -> str:

@@ -142,6 +142,9 @@ class Symbolic:
         """Gives NumPy a Python number, which unlike an array leaves the other operand's type."""
         if any(hasattr(x, "node") for x in inputs):  # a traced tensor, which records the call
             return NotImplemented
+        is_plain = method == "__call__" and not options
+        if is_plain and (result := self.scope.ufunc(ufunc, inputs)) is not None:
+            return result
         return getattr(ufunc, method)(*mapped(inputs, Symbolic.pin), **options)
 
     def __copy__(self) -> Any:
@@ -458,7 +461,7 @@ def _record(scope: Scope, p: Polynomial, relation: str) -> None:
     varying, offset = polynomials.varying(p), polynomials.offset(p)
     key = (varying, relation) if relation == ">=" else (p, relation)
     if key not in scope.guards or scope.guards[key].right < -offset:
-        scope.guards[key] = Guard(from_terms(scope, varying), relation, -offset)
+        scope.require(key, Guard(from_terms(scope, varying), relation, -offset))
 
 
 def _equate(scope: Scope, p: Polynomial) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from lamina.ir.extents import polynomials
 from lamina.ir.extents.polynomials import Polynomial
@@ -76,7 +76,18 @@ class Scope:
         self.epoch += 1
         self.memo.clear()
 
-    def __enter__(self) -> Scope:
+    def require(self, key: Hashable, guard: Guard) -> None:
+        self.guards[key] = guard
+
+    def defers(self, function: Callable[..., Any]) -> bool:
+        """Whether a `deferred` function may become an atom. If not, it runs on the expressions."""
+        return True
+
+    def ufunc(self, function: Any, inputs: tuple[Any, ...]) -> Any:
+        """The result of a NumPy function of expressions, or None to have them pinned."""
+        return None
+
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
