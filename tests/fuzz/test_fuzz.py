@@ -36,7 +36,7 @@ def concrete(kind):
 def test_every_primitive_is_generated():
     missing = {kind.__name__ for kind in concrete(Primitive)} | set(FUNCTIONS)
     missing -= {"Elementwise", "RandomKey"}  # one goes by its functions, the other is an input now
-    missing -= {"Number"}  # only a trace on symbols records it
+    missing -= {"Number", "Compact"}  # only a trace on symbols records these
     for structure in range(2000):
         trial = Trial(structure, 0)
         if not all(array.size for array in trial.x.values()):

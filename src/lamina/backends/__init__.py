@@ -1,38 +1,38 @@
 """Turning a graph into something that runs: native code by default, or the NumPy reference."""
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
-from typing import TypeAlias
 
 import numpy as np
 
-from lamina import memory, randomness, tables
+from lamina import memory, tables
 from lamina.backends import cpu
 from lamina.backends.cpu import Workspace as Workspace
 from lamina.backends.cpu.execute.plan import Plan
 from lamina.backends.cpu.execute.shortcut import Shortcut, Test, shortcut_for
 from lamina.backends.cpu.execute.shortcut import declined as declined
+from lamina.backends.families import Executable as Executable
+from lamina.backends.families import Family as Family
+from lamina.backends.families import Noisy
 from lamina.backends.numpy import NumpyInterpreter
 from lamina.errors import ArgumentError
 from lamina.ir import context, dtypes, passes, pipeline
 from lamina.ir.attention.fusion import fuse_attention
-from lamina.ir.extents import Binder, Scope
 from lamina.ir.folding import fold_batch_norm, pool_first
 from lamina.ir.graph import Graph
+from lamina.ir.padding import skip_padding
 from lamina.ir.parameter import Parameter
 from lamina.ir.parameter_lock import Access
 from lamina.ir.pipeline import Pass, skip
 from lamina.ir.precision import keep_precision
 from lamina.ir.primitives.effects import Assign
-from lamina.ir.primitives.leaves import Read
+from lamina.ir.primitives.indexing import Compact
+from lamina.ir.primitives.leaves import Read, constant
 from lamina.ir.recurrence.scan import pruning
 from lamina.tables import Activity, Structure
-
-Executable: TypeAlias = Callable[..., list[np.ndarray]]
-"""Takes an array per input of its graph, applies the effects, and returns fresh outputs."""
 
 debugging: ContextVar[bool] = ContextVar("debugging", default=False)
 
@@ -54,6 +54,7 @@ BEFORE_AUTODIFF = (
     Pass("expand", passes.expand, minimal=partial(passes.expand, optimize=False)),
     Pass("fuse-attention", fuse_attention, minimal=skip),
     Pass("keep-precision", keep_precision),
+    Pass("skip-padding", skip_padding, minimal=skip),
 )
 AFTER_AUTODIFF = (
     Pass("keep-precision", keep_precision),  # again, for the inputs that training has added
@@ -93,8 +94,25 @@ def compile_graph(graph: Graph, backend: str, workspace: Workspace) -> Executabl
     executable: Executable = interpret
     if backend == "cpu" and not debugging.get():
         executable = plan = cpu.compile_graph(graph, workspace)
-        plan.access = access
+        plan.access, plan.counter = access, _counter(graph, workspace)
     return Noisy(executable) if noisy else executable
+
+
+def _counter(graph: Graph, workspace: Workspace) -> Plan | None:
+    """The plan that finds the measured extents of `graph` from its inputs."""
+    flags = {
+        operator.measure: node.inputs[0]
+        for node in graph.nodes
+        if isinstance(operator := node.operator, Compact) and operator.measure is not None
+    }
+    if not flags:
+        return None
+    # A count of 0 leaves its extent at the capacity.
+    counts = [flags[n].sum() if n in flags else constant(0) for n in range(max(flags) + 1)]
+    counting = Graph(graph.inputs, np.stack(counts))
+    plan = cpu.compile_graph(counting, workspace)
+    plan.access = Access(_parameters(counting, Read), [])
+    return plan
 
 
 def _parameters(graph: Graph, kind: type[Read | Assign]) -> list[Parameter]:
@@ -115,30 +133,3 @@ def shortcut(
         return declined
     finish = operator.itemgetter(0) if structure == tables.LEAF else structure.fill
     return shortcut_for(executable, x, tokens, tests, finish)
-
-
-class Family:
-    """The shapes for which all guards of `scope` hold. `executable` was compiled within it."""
-
-    def __init__(self, scope: Scope, executable: Executable) -> None:
-        self._is_noisy = isinstance(executable, Noisy)
-        self._first = executable.executable if isinstance(executable, Noisy) else executable
-        unknowns = self._first.template.unknowns if isinstance(self._first, Plan) else []
-        self.binder = Binder(scope, unknowns)
-
-    def executable(self, given: list[int]) -> Executable | None:
-        """The one for inputs with the extents `given`, if they belong to the family."""
-        if (binding := self.binder(given)) is None:
-            return None
-        bound = self._first.bound(binding) if isinstance(self._first, Plan) else self._first
-        return Noisy(bound) if self._is_noisy else bound
-
-
-class Noisy:
-    """An executable whose last input is a random key, supplied afresh for each call."""
-
-    def __init__(self, executable: Executable) -> None:
-        self.executable = executable
-
-    def __call__(self, *arrays: np.ndarray) -> list[np.ndarray]:
-        return self.executable(*arrays, randomness.fresh_key())

@@ -92,10 +92,13 @@ def differentiate(
             if held.parameter.regularizer is not None:
                 with located(f"the regulariser of {key!r}"):
                     penalty = penalty + as_tensor(held.parameter.regularizer(values[key])).sum()
-        graph = backends.prepare(Graph(inputs, (result, ends, seeds, values, penalty), mode=mode))
+        targets = inputs[0] if to_inputs else None  # passes take outputs for what may be a target
+        graph = backends.prepare(
+            Graph(inputs, (result, ends, seeds, values, penalty, targets), mode=mode)
+        )
         graph = _marking_frozen(graph, {held.parameter for held in learning.values()})
 
-        result, ends, seeds, values, penalty = graph.result
+        result, ends, seeds, values, penalty, _ = graph.result
         given = graph.input_structure.fill(graph.inputs)[0]
         sources, structure = tables.flatten(given if to_inputs else None)
         pairs = zip(tables.flatten(ends)[0], tables.flatten(seeds)[0], strict=True)

@@ -27,8 +27,11 @@ def _in_order(value: Any, done: Any) -> list[Atom]:
 class Evaluation:
     """The values of expressions when the inputs have the extents `given`, found one by one."""
 
-    def __init__(self, scope: Scope, given: Sequence[int]) -> None:
-        self._scope, self._given, self._values = scope, given, dict[int, Any]()
+    def __init__(self, scope: Scope, given: Sequence[int], measured: Sequence[int] = ()) -> None:
+        self._scope, self._given = scope, given
+        self._values: dict[int, Any] = {
+            atom.number: value for atom, value in zip(scope.measured, measured, strict=False)
+        }
 
     def __call__(self, value: Any) -> Any:
         return mapped(value, self._number)
@@ -59,24 +62,33 @@ class Binding(NamedTuple):
 
 
 class Binder:
-    """Gives the values of `wanted` for any shapes in the family of `scope`."""
+    """Gives the values of `wanted` for any shapes in the family of `scope`.
 
-    def __init__(self, scope: Scope, wanted: Sequence[Any]) -> None:
+    Without `is_guarded`, the caller must know that they are in it.
+    """
+
+    def __init__(self, scope: Scope, wanted: Sequence[Any], is_guarded: bool = True) -> None:
         self.scope, self._wanted = scope, wanted
-        self._classes = {size_class(scope.given): True}
+        self._guards = scope.guards if is_guarded else {}
+        self._classes = {size_class(scope.given): True, (): True}
 
-    def __call__(self, given: list[int]) -> Binding | None:
+    def __call__(self, given: list[int], measured: Sequence[int] = ()) -> Binding | None:
         """The binding when the inputs have the extents `given`, or None if a guard fails."""
-        values = self._values(given)
-        return None if values is None else Binding(values, Evaluation(self.scope, given))
+        values = self._values(given, measured)
+        return None if values is None else Binding(values, Evaluation(self.scope, given, measured))
 
-    def _values(self, given: list[int]) -> Sequence[Any] | None:
-        if given == self.scope.given:  # so a fixed shape never pays for writing the function
+    def _values(self, given: list[int], measured: Sequence[int]) -> Sequence[Any] | None:
+        if given == self.scope.given and not measured:  # a fixed shape needs no function
             return [x.value if type(x) in SYMBOLIC else x for x in self._wanted]
         if any(given[place] != extent for place, extent in self._fixed):
             return None
-        typical = size_class(given) if self.scope.choices else ()
-        if self._classes.get(typical) is False or (values := self._function(*given)) is None:
+        typical = (
+            size_class(given) if self.scope.choices and self._guards is self.scope.guards else ()
+        )
+        if (
+            self._classes.get(typical) is False
+            or (values := self._function(*given, *measured)) is None
+        ):
             return None
         if typical not in self._classes:
             self._classes[typical] = self._choices_hold(Evaluation(self.scope, typical))
@@ -104,11 +116,12 @@ class Binder:
         scope, writer = self.scope, _Writer(self.scope)
         for place in scope.symbols:
             writer.require(f"x{place} >= 2")
-        for left, relation, right in scope.guards.values():
+        for left, relation, right in self._guards.values():
             writer.require(f"{writer.text(left)} {relation} {right}")
         writer.lines.append(f"return [{', '.join([writer.text(x) for x in self._wanted])}]")
-        parameters = ", ".join(f"x{place}" for place in range(len(scope.given)))
-        source = "\n    ".join([f"def bind({parameters}):", *writer.lines])
+        names = [f"x{place}" for place in range(len(scope.given))]
+        names += [f"m{number}=0" for number in range(len(scope.measured))]
+        source = "\n    ".join([f"def bind({', '.join(names)}):", *writer.lines])
         exec(source, writer.objects)  # it holds only integers and the names that `_Writer` made
         return writer.objects.pop("bind")  # type: ignore[no-any-return]
 
@@ -149,6 +162,8 @@ class _Writer:
 
     def _call(self, atom: Atom) -> str:
         arguments = [self.text(argument) for argument in atom.arguments]
+        if atom in self.scope.measured:
+            return "m{1} or {0}".format(*arguments)
         if atom.function in _INFIX:
             return f" {_INFIX[atom.function]} ".join(arguments)
         if atom.function is operator.getitem:

@@ -19,6 +19,7 @@ from lamina.ir.extents.numbers import (
     identity,
     in_one_scope,
     mapped,
+    new_atom,
     structural,
 )
 from lamina.ir.extents.scope import LARGEST, Atom, Choice, Scope
@@ -41,6 +42,24 @@ def symbols_for(scope: Scope, shape: tuple[int, ...], lowest: int = 2) -> tuple[
             extent = from_terms(scope, polynomials.variable(atom.number))
         extents.append(extent)
     return tuple(extents)
+
+
+def measured(capacity: int) -> tuple[int, int] | None:
+    """A new extent from 1 to a symbolic `capacity`, and its number. Each call tells the `Binder`.
+
+    It counts as `capacity` while tracing, in size classes, and where the binder is not told.
+    """
+    if type(limit := simplified(cast(Any, capacity))) is not Extent:
+        return None
+    scope = limit.scope
+    extent = new_atom(scope, _capacity, (limit, len(scope.measured)), (1, LARGEST))
+    scope.measured.append(scope.atoms[-1])
+    scope.atoms[-1].is_final = True
+    return extent, len(scope.measured) - 1
+
+
+def _capacity(capacity: int, number: int) -> int:
+    return capacity
 
 
 def as_extent(value: Any) -> int:

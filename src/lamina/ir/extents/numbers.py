@@ -320,7 +320,7 @@ def atoms_in(value: Any) -> Iterator[Atom]:
             yield each.atom
 
 
-def _atom(scope: Scope, function: Any, arguments: Any, bounds: Bounds = UNBOUNDED) -> Any:
+def new_atom(scope: Scope, function: Any, arguments: Any, bounds: Bounds = UNBOUNDED) -> Any:
     if (atom := scope.interned.get(key := (function, identity(arguments)))) is None:
         value = function(*mapped(arguments, operator.attrgetter("value")))
         inner = list(atoms_in(arguments))
@@ -349,7 +349,7 @@ def call(function: Callable[..., Any], *arguments: Any) -> Any:
     if function in _RULES and len(polynomial) == len(simple) == 2:
         result = _RULES[function](scope, *polynomial)
     if result is None:
-        result = _atom(scope, function, simple)
+        result = new_atom(scope, function, simple)
     if first.scope is scope:
         scope.memo[key] = result, arguments  # which keeps their ids taken
     return result
@@ -370,7 +370,7 @@ def _quotient(scope: Scope, p: Polynomial, q: Polynomial) -> Any:
     if polynomials.is_constant(rest):
         return from_terms(scope, whole)
     low, high = (end // divisor if abs(end) < math.inf else end for end in scope.bounds(rest))
-    part = _atom(scope, operator.floordiv, (from_terms(scope, rest), divisor), (low, high))
+    part = new_atom(scope, operator.floordiv, (from_terms(scope, rest), divisor), (low, high))
     return from_terms(scope, whole) + sign * part
 
 
@@ -390,7 +390,9 @@ def _extremum(function: Any, scope: Scope, p: Polynomial, q: Polynomial) -> Any:
     if high <= 0 or low >= 0:
         return from_terms(scope, p if (high <= 0) == (function is min) else q)
     low, high = map(function, scope.bounds(p), scope.bounds(q))
-    return _atom(scope, function, tuple(from_terms(scope, x) for x in sorted([p, q])), (low, high))
+    return new_atom(
+        scope, function, tuple(from_terms(scope, x) for x in sorted([p, q])), (low, high)
+    )
 
 
 _RULES: dict[Any, Callable[[Scope, Polynomial, Polynomial], Any]] = {
@@ -435,7 +437,7 @@ def _guard(a: Any, relation: str, b: Any) -> bool:
         a, b = (int(x) if type(x) is float and x.is_integer() else x for x in (a, b))
     p, q = _terms(a), _terms(b)
     if p is None or q is None:  # floats may be NaN, so the opposite relation would not do
-        outcome = _terms(_atom(scope, _RELATIONS[relation], (a, b))) or ()
+        outcome = _terms(new_atom(scope, _RELATIONS[relation], (a, b))) or ()
         _equate(scope, polynomials.subtract(outcome, polynomials.constant(int(holds))))
         return holds
     difference = polynomials.subtract(q, p)

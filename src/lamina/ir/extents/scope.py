@@ -33,7 +33,7 @@ class Atom:
     replacement: Any = None
     """What a guard has shown it to equal."""
     is_final: bool = False
-    """Whether one of its sources was replaced in terms of it, so that rebuilding would not end."""
+    """Whether it is never rebuilt: it is measured, or a source was replaced in terms of it."""
 
 
 class Guard(NamedTuple):
@@ -61,6 +61,8 @@ class Scope:
         self.symbols: dict[int, Atom] = {}
         """By place in `given`. An extent of 0 or 1 has none: it changes what operators mean."""
         self.atoms: list[Atom] = []
+        self.measured: list[Atom] = []
+        """Extents that each call finds from the values of its inputs."""
         self.replaced: list[Atom] = []
         self.guards: dict[Hashable, Guard] = {}
         """In the order of recording, since each may rely on those before it."""

@@ -16,7 +16,7 @@ from lamina.ir.options import integer, is_whole
 from lamina.ir.parameter import Parameter
 from lamina.ir.primitives.elementwise import broadcast_shapes, cast, where
 from lamina.ir.primitives.indexing import Gather
-from lamina.ir.primitives.leaves import Iota, as_tensor
+from lamina.ir.primitives.leaves import Iota, as_tensor, scalar_value
 from lamina.ir.primitives.movement import reshape
 from lamina.ir.primitives.regions import Span
 from lamina.ir.tensor import Shape, Tensor
@@ -78,6 +78,14 @@ def _positions(entry: Any, axis: int, shape: Shape) -> Any:
     return index if is_symbolic(extent) else index % extent
 
 
+def _plain(index: Tensor | np.ndarray) -> Any:
+    """A single fixed position as an int, which takes a view and no gather."""
+    if index.ndim or index.dtype.kind not in "iu":
+        return index
+    number = scalar_value(index) if isinstance(index, Tensor) else index.item()
+    return index if number is None else number
+
+
 def _entries(key: Any) -> list[Any]:
     """The parts of `key`, with one for each axis of a mask."""
     entries: list[Any] = []
@@ -85,7 +93,7 @@ def _entries(key: Any) -> list[Any]:
         if entry is None or entry is Ellipsis or isinstance(entry, slice) or is_whole(entry):
             entries.append(entry)
         elif (array := _as_array(entry)).dtype != dtypes.BOOL:
-            entries.append(array)
+            entries.append(_plain(array))
         elif isinstance(array, Tensor):
             raise TraceError(
                 "a traced mask picks a number of elements that is not known yet; keep the shape "

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lamina.ir.dtypes import INT
 from lamina.ir.graph import OperandAxes, Primitive
 from lamina.ir.tensor import Spec, Tensor
 
@@ -69,6 +70,25 @@ class FirstEqual(Primitive):
     def evaluate(self, positions: np.ndarray) -> np.ndarray:
         _, firsts, kinds = np.unique(positions, return_index=True, return_inverse=True)
         return np.where((positions >= 0) & (positions < self.count), firsts[kinds], -1)
+
+
+@dataclass(frozen=True)
+class Compact(Primitive):
+    """Picks `count` entries of a vector of booleans: all true ones, and the first of the others.
+
+    Gives their positions in order, and for each entry its place among those, or -1.
+    """
+
+    count: int
+    measure: int | None = None
+    """If `count` is a `measured` extent, its number. Each call sets it to how many are true."""
+
+    def infer(self, flags: Tensor) -> tuple[Spec, Spec]:
+        return Spec((self.count,), INT), Spec(flags.shape, INT)
+
+    def evaluate(self, flags: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        picked = flags | (np.cumsum(~flags) <= self.count - flags.sum())
+        return np.flatnonzero(picked), np.where(picked, np.cumsum(picked) - 1, -1)
 
 
 @dataclass(frozen=True)

@@ -232,9 +232,11 @@ class Programs:
                     if family and (executable := family.executable(call.given)):
                         guards = Binder(scope, [])
                     else:
-                        executable = backends.compile_graph(graph, backend, self._workspace)
-                        family = backends.Family(scope, executable)
-                        guards = family.binder
+                        family = backends.Family(
+                            scope, backends.compile_graph(graph, backend, self._workspace)
+                        )
+                        executable, guards = family.executable(call.given), family.binder
+                        assert executable is not None
             if values := constants.finish():
                 parameter_lock.assign(values)
             validity = validity.after_tracing(roots, found.evaluated)  # which may pin extents

@@ -102,6 +102,8 @@ class Plan:
         self._wakes = self.is_parallel or any(map(_is_parallel, prepared))
         self.access = _NO_ACCESS
         """The parameters that it uses. Whoever knows the graph sets this."""
+        self.counter: Plan | None = None
+        """Counts the tokens that are needed. This plan has room for all."""
         self._end, self._size = len(self.entries), self.arena_bytes + SCRATCH_BYTES
         self._run = threads.entry_point()
         self.writes_seen = -1

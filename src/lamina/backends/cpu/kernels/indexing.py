@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from lamina.backends.cpu.builder.buffers import Strided, runtime
 from lamina.backends.cpu.builder.calls import MOST_ITEMS, MOST_PARTS, Builder, item_count
-from lamina.backends.cpu.codegen.control import loop, vectors, when
-from lamina.backends.cpu.codegen.language import Index, Pointer, Value, least, zeros
+from lamina.backends.cpu.codegen.control import Variable, loop, vectors, when
+from lamina.backends.cpu.codegen.language import Index, Pointer, Value, as_value, least, zeros
 from lamina.backends.cpu.kernels.elementwise import loops
 from lamina.ir import extents
 from lamina.ir.dtypes import INT
@@ -105,6 +105,34 @@ def find_firsts(builder: Builder, size: int, positions: Strided, firsts: Strided
         size=runtime(size),
         first_at=Strided.empty((size,), INT).address,
         firsts=firsts.address,
+    )
+
+
+def compact(
+    item: Value, flags: Pointer, size: Index, count: Index, sources: Pointer, places: Pointer
+) -> None:
+    spare, taken = Variable(as_value(count)), Variable(0)
+    for index in loop(0, size):
+        spare.value -= flags[index].astype(INT)
+    for index in loop(0, size):
+        places[index] = -1
+        with when((flags[index] | (spare.value > 0)) & (taken.value < count)):
+            spare.value -= (~flags[index]).astype(INT)
+            sources[taken.value], places[index] = index, taken.value
+            taken.value += 1
+
+
+def pick(builder: Builder, flags: Strided, sources: Strided, places: Strided) -> None:
+    builder.launch(
+        compact,
+        "pick tokens",
+        1,
+        ROW_CYCLES * flags.size,
+        flags=loops.contiguous(builder, flags).address,
+        size=runtime(flags.size),
+        count=runtime(sources.size),
+        sources=sources.address,
+        places=places.address,
     )
 
 

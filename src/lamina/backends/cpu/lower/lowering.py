@@ -44,7 +44,7 @@ from lamina.ir.parameter import Parameter
 from lamina.ir.primitives.effects import Require
 from lamina.ir.primitives.elementwise import Cast, Elementwise
 from lamina.ir.primitives.host import HostCall
-from lamina.ir.primitives.indexing import FirstEqual, Gather, ReplaceRows, ScatterAdd
+from lamina.ir.primitives.indexing import Compact, FirstEqual, Gather, ReplaceRows, ScatterAdd
 from lamina.ir.primitives.leaves import Constant, Input, Iota, Number
 from lamina.ir.primitives.movement import Concatenate, Pad, View
 from lamina.ir.primitives.reduction import Reduce
@@ -56,7 +56,7 @@ from lamina.memory import allocate
 _LOWERED = (
     *(Constant, Number, Iota, Stored, LoadPrepared, View, Elementwise, Cast, Reduce, Store),
     *(Native, Concatenate, Pad, Gather, ScatterAdd, Require, HostCall, Materialize, Loop, Schedule),
-    *(FirstEqual, ReplaceRows, Defer, Slices),
+    *(Compact, FirstEqual, ReplaceRows, Defer, Slices),
 )
 
 
@@ -293,6 +293,8 @@ class Lowering(ConvertBase[Strided]):
                 indexing.launch(builder, indexing.gather_rows, inputs[0], inputs[1], outputs[0])
             case ScatterAdd():
                 indexing.launch(builder, indexing.scatter_rows, outputs[0], inputs[1], inputs[0])
+            case Compact():
+                indexing.pick(builder, inputs[0], *outputs)
             case FirstEqual(count):
                 indexing.find_firsts(builder, count, inputs[0], outputs[0])
             case ReplaceRows():
