@@ -4,22 +4,28 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from lamina.errors import ArgumentError
 from lamina.ir import context
 from lamina.ir.composites.activations import GELU, Sigmoid, SiLU, Softplus
 from lamina.ir.composites.basic import LogSoftMax, ReLU, SoftMax, StopGradient
 from lamina.ir.composites.noise import Dropout, RandomUniform
+from lamina.ir.extents import greatest, same, text
 from lamina.ir.functions.logic import isfinite
+from lamina.ir.functions.patterns import full_like
 from lamina.ir.functions.shapes import Axes, expand_dims, normalize_axes, squeeze
 from lamina.ir.functions.subscripts import checked_range, index_array
 from lamina.ir.graph import Operator
-from lamina.ir.options import whole
+from lamina.ir.options import integer, whole
 from lamina.ir.primitives.elementwise import apply, as_float, where
 from lamina.ir.primitives.leaves import Iota, as_tensor
 from lamina.ir.tensor import Tensor
+from lamina.rounding import divide_up
 
 __all__ = [
+    "arange",
     "dropout",
     "erf",
+    "full",
     "gelu",
     "log_softmax",
     "logsumexp",
@@ -95,10 +101,27 @@ def logsumexp(x: Tensor, axis: Axes = -1, *, keepdims: bool = False) -> Tensor:
     return result if keepdims else squeeze(result, normalize_axes(axis, x.shape))
 
 
+def arange(start: int, stop: int | None = None, step: int = 1) -> Tensor:
+    """`np.arange` of whole numbers. With ends that come from shapes, one plan serves all sizes."""
+    start, stop = (0, start) if stop is None else (start, stop)
+    start, stop, step = integer(start, "start"), integer(stop, "stop"), integer(step, "step")
+    if step == 0:
+        raise ArgumentError("step must not be 0")
+    distance = stop - start if step > 0 else start - stop
+    numbers: Tensor = Iota((greatest(divide_up(distance, abs(step)), 0),))()
+    numbers = numbers if same(step, 1) else numbers * step
+    return numbers if same(start, 0) else numbers + start
+
+
+def full(shape: int | Sequence[int], value: Any, dtype: Any = None) -> Tensor:
+    """`np.full`. With a shape that comes from others, one plan serves all sizes."""
+    return full_like(as_tensor(value), value, dtype, shape=shape)
+
+
 def one_hot(indices: Tensor, classes: int) -> Tensor:
     """Floats with a new last axis of `classes`: 1 at each index, and 0 elsewhere."""
     classes = whole(classes, "classes")
-    checked = checked_range(index_array(indices), 0, classes, f"{classes} classes")
+    checked = checked_range(index_array(indices), 0, classes, text("{} classes", classes))
     return as_float(expand_dims(as_tensor(checked), -1) == Iota((classes,))())
 
 

@@ -12,6 +12,8 @@ import numpy as np
 import lamina as lm
 from lamina import ir, nn, ops
 from lamina.errors import ShapeError
+from lamina.ir.composites.resize import Resize
+from lamina.ir.composites.spatial import AdaptivePooling
 
 EXTENTS = (1, 1, 2, 3, 4, 5, 7, 8, 9, 12, 15, 16, 17, 24, 31, 32, 33, 48, 63, 64, 65)
 """Around each vector width and its multiples."""
@@ -456,6 +458,17 @@ def pooling(draft, x):
     return ir.SpatialAveragePooling(window, count_include_pad=counted, **options)(ranked(x, 4))
 
 
+def resizing(draft, x):
+    x, options = ranked(x, 4), {"data_format": draft.layer.data_format}
+    if draft.chance(0.25):
+        return AdaptivePooling(_pair(draft, 1, 2, 3, 7), draft.choose("mean", "max"), **options)(x)
+    options["mode"] = draft.choose("nearest", "nearest", "nearest-exact", "bilinear", "bicubic")
+    options["align_corners"] = options["mode"].startswith("bi") and draft.chance(0.4)
+    if draft.chance(0.3):
+        return Resize(size=_pair(draft, 1, 4, 7, 12), **options)(x)
+    return Resize(scale_factor=_pair(draft, 2, 2, 3, 0.5, 0.7, 1.1), **options)(x)
+
+
 def temporal_convolution(draft, x):
     x, size = ranked(x, 3), draft.choose(1, 2, 3, 5)
     weight = draft.parameter(draft.extent(), x.shape[2], size, fan_in=x.shape[2] * size)
@@ -544,7 +557,7 @@ MOVES = {
     "images": COMMON
     | dict.fromkeys([convolution, pooling, stage], 10)
     | dict.fromkeys([wide_convolution, inverted_residual, transposed_convolution, batch_norm], 6)
-    | {other_norm: 2, activation: 4},
+    | {other_norm: 2, resizing: 3, activation: 4},
     "sequences": COMMON
     | {scan: 10, recurrent: 4, attention: 5, encoder: 1.5}
     | dict.fromkeys([sequence_operator, temporal_convolution, linear, layer_norm], 3),

@@ -23,6 +23,11 @@ PAIRS = {
         lambda x: x.logsumexp((0, 1), keepdim=True),
     ),
     "stop_gradient": (lambda x: x * ops.stop_gradient(x), lambda x: x * x.detach()),
+    "arange": (
+        lambda x: x * ops.arange(2 * x.shape[1], 0, -2) + ops.arange(3, x.shape[0] - 9).sum(),
+        lambda x: x * torch.arange(10, 0, -2),
+    ),
+    "full": (lambda x: x * ops.full(x.shape[1:], 2.5, np.int32), lambda x: x * 2),
     "one_hot": (
         lambda x: x * ops.one_hot(x.argmax(1), 5),
         lambda x: x * functional.one_hot(x.argmax(1), 5),

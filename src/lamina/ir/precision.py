@@ -16,7 +16,7 @@ from lamina import tables
 from lamina.ir.changing import Changing
 from lamina.ir.composites.basic import LogSoftMax, SoftMax, StopGradient
 from lamina.ir.composites.normalization import Moments, Standardize
-from lamina.ir.composites.pooling import WindowFold
+from lamina.ir.composites.pooling import FirstMaximum, WindowFold
 from lamina.ir.composites.sequences import Rearranged
 from lamina.ir.composites.tables import ConcatTable, Identity, JoinTable, SelectTable
 from lamina.ir.context import Phase
@@ -209,7 +209,7 @@ def _loses_digits(values: np.ndarray) -> bool:
 def _has_twin(operator: Operator) -> bool:
     if isinstance(operator, Elementwise):
         return operator.function not in _ACTIVATIONS
-    return isinstance(operator, (*_MOVES, Reduce, ScatterAdd))
+    return isinstance(operator, (*_MOVES, Reduce, ScatterAdd, FirstMaximum))
 
 
 def _converted(node: Node, dtype: DType, x: _Operand) -> _Operand:

@@ -25,6 +25,11 @@ MOST_ELEMENTS = 1 << 44
 _implementations: dict[Any, Callable[..., Any]] = {}
 
 
+def equal_shapes(a: Shape, b: Shape) -> bool:
+    """`a == b`. Tuples compare their entries before their lengths, which would record guards."""
+    return len(a) == len(b) and a == b
+
+
 def implements(*originals: Any) -> Callable[[Function], Function]:
     """Make the decorated function what each of NumPy's `originals` does to traced tensors."""
 

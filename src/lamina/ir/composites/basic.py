@@ -8,6 +8,7 @@ from lamina.errors import ArgumentError, DTypeError, RangeError, ShapeError
 from lamina.ir import dtypes
 from lamina.ir.composite import Composite
 from lamina.ir.composites.checks import Checked
+from lamina.ir.extents import text
 from lamina.ir.options import integer, is_whole
 from lamina.ir.primitives.elementwise import apply, as_float, cast
 from lamina.ir.primitives.indexing import Gather
@@ -26,9 +27,9 @@ class Linear(Composite):
                 f"its last axis must have {weight.shape[-1]} features"
             )
         if x.ndim == 1:
-            return self.expand(x.reshape(1, x.size), weight, bias).reshape(len(weight))
+            return self.expand(x.reshape(1, x.size), weight, bias).reshape(weight.shape[0])
         y = MatMul()(as_float(x), as_float(weight).T)
-        return y if bias is None else y + per_channel(bias, len(weight), "bias")
+        return y if bias is None else y + per_channel(bias, weight.shape[0], "bias")
 
 
 @dataclass(frozen=True)
@@ -40,12 +41,13 @@ class Embedding(Composite):
             raise DTypeError("indices must be whole numbers, but got dtype bool")
         is_float = indices.dtype.kind == "f"
         indices = indices if is_float else cast(indices, dtypes.INT)
-        wrong = (indices < 0) | (indices >= len(weight))
+        wrong = (indices < 0) | (indices >= weight.shape[0])
         if is_float:
             wrong |= apply("floor", indices) != indices
-        message = (
-            "the index {value} at {position} is not a row: indices are whole numbers from 0 to "
-            f"{len(weight) - 1}"
+        message = text(
+            "the index {{value}} at {{position}} is not a row: indices are whole numbers from 0 "
+            "to {}",
+            weight.shape[0] - 1,
         )
         return Gather()(weight, cast(Checked(RangeError, message)(indices, wrong), dtypes.INT))
 

@@ -10,13 +10,21 @@ import numpy as np
 
 from lamina.ir import dtypes
 from lamina.ir.composite import Composite
-from lamina.ir.primitives.elementwise import cast, where
+from lamina.ir.composites.sequences import widened
+from lamina.ir.extents import is_less
+from lamina.ir.functions.subscripts import taken
+from lamina.ir.primitives.elementwise import apply, cast, where
+from lamina.ir.primitives.indexing import Gather
+from lamina.ir.primitives.leaves import Iota
 from lamina.ir.primitives.movement import Concatenate, Slice, full
 from lamina.ir.primitives.pooling import MaxPool, SumPool
 from lamina.ir.primitives.reduction import neutral
 from lamina.ir.primitives.regions import Span, along
 from lamina.ir.primitives.windows import Window, Windows, slid_shape
 from lamina.ir.tensor import Shape, Spec, Tensor
+
+LONG_ROW = 8
+"""So many adjacent elements fill a vector well enough to be moved as a row."""
 
 
 @dataclass(frozen=True)
@@ -85,15 +93,53 @@ def _pooled(
     return y.reshape(*y.shape[:2], *planes.shape[1:])
 
 
+@dataclass(frozen=True)
+class FirstMaximum(Composite):
+    """The maximum over `axes`, which remain. As in pooling, the first one takes the gradient."""
+
+    axes: tuple[int, ...]
+
+    def expand(self, x: Tensor) -> Tensor:
+        return x.max(self.axes, keepdims=True)
+
+    def gradient(self, cotangent: Tensor, y: Tensor, x: Tensor) -> list[Tensor]:
+        cells = Iota(tuple(n if axis in self.axes else 1 for axis, n in enumerate(x.shape)))()
+        first = where((x == y) | (x != x), cells, cells.size).min(self.axes, keepdims=True)
+        return [where(cells == first, cotangent, 0)]
+
+
+def adaptive_pool(x: Tensor, axis: int, size: int, function: str) -> Tensor:
+    """The "mean" or "max" of `size` windows that cover `axis`, and may overlap by a cell."""
+    extent, windows = x.shape[axis], Iota((size, 1))()
+    starts, stops = windows * extent // size, ((windows + 1) * extent + (size - 1)) // size
+    cells = starts + Iota(((extent + 2 * size - 2) // size,))()  # as many as the longest has
+    seen, rank = picked(x, axis, apply("minimum", cells, stops - 1)), x.ndim - axis
+    if function == "max":  # a repeated last cell changes nothing
+        return FirstMaximum((axis + 1,))(seen).squeeze(axis + 1)  # type: ignore[no-any-return]
+    sums = where(widened(cells < stops, rank + 1), seen, 0).sum(axis + 1)
+    return sums / widened(cast(stops - starts, dtypes.FLOAT)[:, 0], rank)
+
+
+def picked(x: Tensor, axis: int, cells: Tensor) -> Tensor:
+    """`x.take(cells, axis)`, unchecked. Long rows move whole, with no transposition."""
+    outer, extent, inner = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    if is_less(math.prod(inner), LONG_ROW):
+        return taken(x, cells, axis)
+    rows = Iota((*outer, *[1] * cells.ndim))() * extent + cells
+    result: Tensor = Gather()(x.reshape(math.prod(outer) * extent, *inner), rows)
+    return result
+
+
 def divisors(
     windows: Sequence[Window], extents: Shape, positions: Shape, count_include_pad: bool
-) -> Any:
+) -> Tensor:
     """How many taps of each window count. Those that ceil mode puts past the padding never do."""
 
-    def counted(window: Window, extent: int, count: int) -> Any:
+    def counted(window: Window, extent: int, count: int, rank: int) -> Tensor:
         bounds = (-window.before, extent + window.after) if count_include_pad else (0, extent)
-        starts = np.arange(count) * window.stride - window.before
-        low, high = (np.clip(-((starts - at) // window.dilation), 0, window.size) for at in bounds)
-        return high - low
+        starts = Iota((count,))() * window.stride - window.before
+        low, high = ((-((starts - at) // window.dilation)).clip(0, window.size) for at in bounds)
+        return widened(cast(high - low, dtypes.FLOAT), rank)
 
-    return functools.reduce(np.multiply.outer, map(counted, windows, extents, positions))
+    ranks = range(len(windows), 0, -1)
+    return functools.reduce(Tensor.__mul__, map(counted, windows, extents, positions, ranks))

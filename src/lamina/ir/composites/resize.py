@@ -1,4 +1,4 @@
-"""Resizing, one axis at a time. Which cells each result reads is worked out while tracing."""
+"""Resizing, one axis at a time. The graph works out which cells each result reads."""
 
 import functools
 import math
@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 
 from lamina.errors import ArgumentError, ShapeError
+from lamina.ir import dtypes
+from lamina.ir.composites.pooling import LONG_ROW, picked
 from lamina.ir.composites.sequences import widened
 from lamina.ir.composites.spatial import Channelled, Sizes, per_axis
 from lamina.ir.composites.surrogates import StraightThrough
+from lamina.ir.extents import greatest, present, same
 from lamina.ir.options import real
-from lamina.ir.primitives.elementwise import as_float
-from lamina.ir.primitives.indexing import Gather
-from lamina.ir.primitives.leaves import Iota, as_tensor
+from lamina.ir.primitives.elementwise import Cast, apply, as_float, cast, where
+from lamina.ir.primitives.leaves import Iota, constant
 from lamina.ir.tensor import Shape, Tensor
 
 MODES = {
@@ -28,26 +30,49 @@ MODES = {
 """The numbers of spatial axes that each mode takes."""
 SMALL_IMAGE = 128
 """The output height plus width up to which PyTorch uses another kernel for "nearest"."""
-LONG_ROW = 8
-"""So many adjacent elements fill a vector well enough to be moved as a row."""
+LONGEST_REPEAT = 1 << 16
+"""Up to this many cells, rounding is checked before a whole factor is taken for a repetition."""
 
 
-def _picked(x: Tensor, axis: int, cells: np.ndarray) -> Tensor:
-    """`x.take(cells, axis)`. That would transpose `x`, which long rows make needless."""
-    outer, extent, inner = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-    if math.prod(inner) < LONG_ROW:
-        return x.take(cells, axis)
-    rows = Iota((*outer, *[1] * cells.ndim))() * extent + cells
-    picked: Tensor = Gather()(x.reshape(math.prod(outer) * extent, *inner), rows)
-    return picked
+def cell_numbers(size: int) -> Tensor:
+    """0, 1, ... in float64, which holds the product of any two float32 values exactly."""
+    return cast(Iota((size,))(), dtypes.DOUBLE)
 
 
-def nearest(x: Tensor, axis: int, cells: np.ndarray) -> Tensor:
-    """The given `cells` along `axis`, kept within it. An even repetition needs no gather."""
-    extent = x.shape[axis]
-    cells, times = cells.clip(0, extent - 1).astype(np.int64), len(cells) // extent
-    is_repeat = np.array_equal(cells, np.arange(extent).repeat(times))
-    return x.repeat(times, axis) if is_repeat else _picked(x, axis, cells)
+def single(x: Any) -> Tensor:
+    """A number or a float64 tensor, rounded to float32 and held as float64."""
+    return apply("single", x if isinstance(x, Tensor) else constant(x, dtypes.DOUBLE))
+
+
+def repeats(extent: int, size: int) -> int | None:
+    """The whole factor that takes `extent` to `size` whatever the inputs' shapes, if any does."""
+    times = present(size) // present(extent)
+    return times if same(size, extent * times) else None
+
+
+@functools.cache
+def _longest_repeat(times: int, offset: float) -> int:
+    """For how many cells a step of `1 / times`, in float32, picks each source `times` times."""
+    cells = np.arange(LONGEST_REPEAT)
+    sources = (cells.astype(np.float32) + offset) * np.float32(1 / times)
+    return int(np.flatnonzero(sources.astype(int) != cells // times).min(initial=LONGEST_REPEAT))
+
+
+def _scaled(extent: int, factor: float) -> int:
+    """`int(extent * factor)`. In integers where that is exact, so that equal shapes look equal."""
+    numerator, denominator = float(factor).as_integer_ratio()
+    if max(numerator, denominator) <= 1024:
+        return extent * numerator // denominator
+    return math.floor(extent * float(factor))
+
+
+def _inside(cells: Tensor, extent: int) -> Tensor:
+    return apply("minimum", apply("maximum", cast(cells, dtypes.INT), 0), extent - 1)
+
+
+def nearest(x: Tensor, axis: int, cells: Tensor) -> Tensor:
+    """The given `cells` along `axis`, rounded down and kept within it."""
+    return picked(x, axis, _inside(cells, x.shape[axis]))
 
 
 @dataclass(frozen=True)
@@ -65,26 +90,29 @@ class Interpolation:
         """The taps on each side of a coordinate."""
         return math.ceil((1 if self.cubic is None else 2) / self.squeeze)
 
-    def _kernel(self, distance: np.ndarray) -> Any:
+    def _kernel(self, distance: Tensor) -> Tensor:
         if (a := self.cubic) is None:
-            return np.maximum(1 - distance, 0)
+            return apply("relu", 1 - distance)
         near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
         far = ((distance - 5) * distance + 8) * distance * a - 4 * a
-        return np.select([distance <= 1, distance < 2], [near, far])
+        return where(distance <= 1, near, where(distance < 2, far, 0))
 
-    def __call__(self, x: Tensor, axis: int, coordinates: np.ndarray, *, unroll: bool) -> Tensor:
-        """`x` at `coordinates` along `axis`, with a gather for each tap if `unroll`."""
-        offsets = np.arange(1 - self.reach, self.reach + 1)[:, None]
-        cells = np.floor(coordinates).astype(np.int64) + offsets
-        inside = cells.clip(0, x.shape[axis] - 1)
-        weights = self._kernel(abs(cells - coordinates) * self.squeeze)
-        weights *= (cells == inside) | (not self.exclude_outside)
-        totals = weights.sum(0)
-        shares = weights / np.where(totals == 0, 1, totals)
+    def __call__(self, x: Tensor, axis: int, coordinates: Tensor, *, unroll: bool) -> Tensor:
+        """`x` at float64 `coordinates` along `axis`, with a gather for each tap if `unroll`."""
+        x, taps = as_float(x), 2 * self.reach
+        cells = apply("floor", coordinates) + (cell_numbers(taps)[:, None] + (1 - self.reach))
+        inside = _inside(cells, x.shape[axis])
+        shares = self._kernel(abs(cells - coordinates) * self.squeeze)
+        if self.exclude_outside:
+            shares = where(cells == inside, shares, 0)
+        if self.exclude_outside or not same(self.squeeze, 1):  # otherwise they add up to 1
+            totals = shares.sum(0)
+            shares = shares / where(totals == 0, 1, totals)
+        if x.dtype != shares.dtype:  # implicit, so that a float64 input keeps its digits
+            shares = Cast(x.dtype, implicit=True)(shares)
 
-        def weighted(cells: np.ndarray, shares: np.ndarray) -> Tensor:
-            factors = widened(as_tensor(shares), cells.ndim + x.ndim - 1 - axis)
-            return _picked(as_float(x), axis, cells) * factors
+        def weighted(cells: Tensor, shares: Tensor) -> Tensor:
+            return picked(x, axis, cells) * widened(shares, cells.ndim + x.ndim - 1 - axis)
 
         if unroll:
             return functools.reduce(Tensor.__add__, map(weighted, inside, shares))
@@ -132,10 +160,10 @@ class Resize(Channelled):
         if self.size is not None:
             sizes = per_axis(self.size, len(extents), "size")
         elif len(factors) == len(extents):
-            sizes = tuple(int(n * factor) for n, factor in zip(extents, factors, strict=True))
+            sizes = tuple(map(_scaled, extents, factors))
         else:
             raise ShapeError(f"scale_factor {factors} does not fit the extents {extents}")
-        if min(*extents, *sizes) < 1:
+        if any(n < 1 for n in (*extents, *sizes)):
             raise ShapeError(f"the extents {extents} cannot be resized to {sizes}")
         if self.size is not None or self.recompute_scale_factor:
             return sizes, [n / size for n, size in zip(extents, sizes, strict=True)]
@@ -150,34 +178,52 @@ class Resize(Channelled):
         axes = [axis for axis in range(1, x.ndim) if axis != channels]
         sizes, ratios = self._scales(tuple(x.shape[axis] for axis in axes))
 
-        def resized(*even: int) -> Tensor:
+        follows_factors = self.size is None and not self.recompute_scale_factor
+
+        def ignores_factor(axis: int, size: int, ratio: float, even: tuple[int, ...]) -> bool:
             """An extent that grows by a factor in `even` ignores the factor that was given."""
+            return follows_factors and any(
+                ratio != 1 / times and size == times * x.shape[axis] for times in even
+            )
+
+        steps = list(zip(axes, sizes, ratios, strict=True))
+
+        def resized(*even: int) -> Tensor:
             y = x
-            steps = list(zip(axes, sizes, ratios, strict=True))
             # The inner axes go first, so that the largest tensor moves in the longest rows.
             for axis, size, ratio in reversed(steps):
-                extent = x.shape[axis]
-                y = self._along(y, axis, size, extent / size if size / extent in even else ratio)
+                is_even = ignores_factor(axis, size, ratio, even)
+                y = self._along(y, axis, size, x.shape[axis] / size if is_even else ratio)
             return y
 
         # PyTorch's kernels differ in which factors they ignore, and from their own gradients.
         if self.mode == "nearest":
-            is_small = len(axes) == 2 and sum(sizes) <= SMALL_IMAGE
-            is_exact = all(
-                size / x.shape[axis] not in (1, 2) or ratio == x.shape[axis] / size
-                for axis, size, ratio in zip(axes, sizes, ratios, strict=True)
-            )
             y = resized(1, 2)
-            return y if is_small or is_exact else StraightThrough()(resized(), y)
+            is_exact = not any(ignores_factor(*step, (1, 2)) for step in steps)
+            if is_exact or (len(axes) == 2 and sum(sizes) <= SMALL_IMAGE):
+                return y
+            return StraightThrough()(resized(), y)
         y = resized(1) if self.mode.endswith("linear") else resized()
-        return StraightThrough()(y, x) if self.mode == "bicubic" and y.shape == x.shape else y
+        if self.mode == "bicubic" and follows_factors and y.shape == x.shape:
+            return StraightThrough()(y, x)
+        return y
 
     def _along(self, x: Tensor, axis: int, size: int, ratio: float) -> Tensor:
-        step = np.float32(ratio)  # rounded as in PyTorch, since the last bit may pick the cell
+        extent, cells = x.shape[axis], cell_numbers(size)
+        step = single(ratio)  # rounded as in PyTorch, since the last bit may pick the cell
         if self.mode.startswith("nearest"):
             offset = 0.5 if self.mode == "nearest-exact" else 0
-            return nearest(x, axis, (np.arange(size, dtype=np.float32) + offset) * step)
-        centres = (np.arange(size) + 0.5) * step - 0.5
-        coordinates = np.linspace(0, x.shape[axis] - 1, size) if self.align_corners else centres
+            times = repeats(extent, size)
+            if (
+                times
+                and (same(ratio, 1 / times) or same(ratio, extent / size))
+                and (times.bit_count() == 1 or size <= _longest_repeat(times, offset))
+            ):
+                return x.repeat(times, axis)
+            return nearest(x, axis, single((cells + offset) * step))
+        if self.align_corners:
+            coordinates = cells * (extent - 1) / greatest(size - 1, 1)
+        else:
+            coordinates = (cells + 0.5) * step - 0.5
         interpolation = Interpolation(-0.75 if self.mode == "bicubic" else None)
         return interpolation(x, axis, coordinates, unroll=True)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeAlias
@@ -11,12 +12,13 @@ import numpy as np
 from lamina.errors import ArgumentError, ShapeError
 from lamina.ir.composite import Composite
 from lamina.ir.composites.basic import StopGradient, per_channel
-from lamina.ir.composites.pooling import divisors, max_pool, sum_pool
+from lamina.ir.composites.pooling import FirstMaximum, adaptive_pool, divisors, max_pool, sum_pool
 from lamina.ir.composites.sequences import widened
+from lamina.ir.extents import greatest, same
 from lamina.ir.functions.shapes import moveaxis, stack
 from lamina.ir.options import whole
 from lamina.ir.primitives.convolution import Convolution, TransposedConvolution
-from lamina.ir.primitives.elementwise import apply, as_float
+from lamina.ir.primitives.elementwise import as_float
 from lamina.ir.primitives.movement import Pad, inverse, pad, transpose
 from lamina.ir.primitives.regions import Span, along
 from lamina.ir.primitives.windows import Window, Windows
@@ -26,6 +28,8 @@ Sizes: TypeAlias = int | tuple[int, ...]
 """A number for each spatial axis, or one for all."""
 Padding: TypeAlias = Sizes | str
 DATA_FORMATS = ("NCHW", "NHWC")
+LARGE_WINDOW = 49
+"""A window of so many cells is usually meant to cover its whole input."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -180,7 +184,7 @@ class Filter(_Sliding):
         self.sizes("stride"), whole(self.groups, "groups")
 
     def on_images(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        if weight.ndim != x.ndim or len(weight) % self.groups:
+        if weight.ndim != x.ndim or weight.shape[0] % self.groups:
             raise ShapeError(
                 f"expected weights with {x.ndim} axes that make {self.groups} groups, "
                 f"but got shape {weight.shape}"
@@ -203,7 +207,7 @@ class Filter(_Sliding):
         values["output_padding"] = getattr(self, "output_padding", None)
         options: Any = {name: v[1:] for name, v in values.items() if isinstance(v, tuple)}
         planar = dataclasses.replace(self, dimensions=2, data_format="NCHW", **options)
-        flat = weight.reshape(len(weight), weight.shape[1] * weight.shape[2], *weight.shape[3:])
+        flat = weight.reshape(weight.shape[0], weight.shape[1] * weight.shape[2], *weight.shape[3:])
         y: Tensor = planar(x, flat, bias)
         return y
 
@@ -237,7 +241,7 @@ class SpatialConvolution(Filter):
             raise ShapeError(
                 f"the weights take {weight.shape[1] * self.groups} channels, not {channels}"
             )
-        if min(extents) < 1:
+        if any(extent < 1 for extent in extents):
             spans = tuple(window.span for window in windows)
             raise ShapeError(f"a window of {spans} does not fit in a volume of {x.shape[2:]}")
         depth, positions = windows[0], extents[0]
@@ -286,10 +290,11 @@ class SpatialFullConvolution(Filter):
         ):
             covered = (extent - 1) * window.stride + window.span
             size = extent * window.stride if cells is None else covered - 2 * cells + extra
-            before = max(0, covered - size) // 2 if cells is None else cells
-            windows.append(window._replace(before=before, after=max(0, covered - before - size)))
+            before = greatest(0, covered - size) // 2 if cells is None else cells
+            after = greatest(0, covered - before - size)
+            windows.append(window._replace(before=before, after=after))
             results.append(size)
-        if min(results) < 1:
+        if any(size < 1 for size in results):
             raise ShapeError(f"padding of {self.padding} leaves no output")
         return windows, tuple(results)
 
@@ -349,7 +354,17 @@ class _Pooling(_Sliding):
             raise ShapeError(f"padding {self.padding} leaves windows that see no cell")
         if not self.ceil_mode or self.padding == "same":
             return windows, windows
-        return windows, list(map(Window.rounded_up, windows, extents))
+        return windows, list(map(Window.rounded_up, windows))
+
+    def is_global(self, extents: Shape) -> bool:
+        """Whether to reduce the input whole. A small window covers it only by chance."""
+        if any(self.margins()) or None in self.margins() or max(self.sizes("dilation")) > 1:
+            return False
+        if self.window is None:
+            return True
+        sizes = self.sizes("window")
+        # With the sums first, all other shapes pass one and the same guard.
+        return math.prod(sizes) >= LARGE_WINDOW and sum(extents) == sum(sizes) and extents == sizes
 
 
 @dataclass(frozen=True)
@@ -359,7 +374,10 @@ class SpatialMaxPooling(_Pooling):
     takes_any_type = True
 
     def on_images(self, x: Tensor) -> Tensor:
-        return max_pool(x, self.windows(x.shape[1:-1])[1])
+        windows = self.windows(x.shape[1:-1])[1]
+        if self.window is None and self.is_global(x.shape[1:-1]):
+            return FirstMaximum(tuple(range(1, x.ndim - 1)))(x)  # type: ignore[no-any-return]
+        return max_pool(x, windows)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -375,22 +393,41 @@ class SpatialAveragePooling(_Pooling):
     def on_images(self, x: Tensor) -> Tensor:
         extents = x.shape[1:-1]
         padded, extended = self.windows(extents)
-        is_global = all(
-            window.size == window.span == extent
-            and window.before == 0
-            and window.positions(extent) == 1
-            for window, extent in zip(extended, extents, strict=True)
-        )
+        is_global = self.is_global(extents)
         axes = tuple(range(1, x.ndim - 1))
         sums = x.sum(axes, keepdims=True) if is_global else sum_pool(x, extended)
         if not self.divide:
             return sums
-        counts = divisors(padded, extents, sums.shape[1:-1], self.count_include_pad)[..., None]
-        if np.ptp(counts):
-            return apply("divide", sums, counts)
-        count = int(counts.max())
+        is_padded = not all(same((window.before, window.after), (0, 0)) for window in padded)
+        if not is_global and (
+            not same(padded, extended) or (is_padded and not self.count_include_pad)
+        ):
+            counts = divisors(padded, extents, sums.shape[1:-1], self.count_include_pad)
+            return sums / counts[..., None]
+        count = math.prod(window.size for window in padded)
         is_exact = not is_global and count.bit_count() == 1  # other reciprocals would round
         # In the shape that the kernel gave, so that the division fuses into it.
         shape = sums.shape
         sums = sums.reshape(*shape[:2], shape[2] * shape[3], shape[4]) if x.ndim == 5 else sums
         return (sums * (1 / count) if is_exact else sums / count).reshape(shape)
+
+
+@dataclass(frozen=True)
+class AdaptivePooling(Spatial):
+    """The "mean" or "max" of windows that cut each spatial axis into its entry of `sizes`."""
+
+    sizes: Shape
+    function: str
+
+    @property
+    def spatial_axes(self) -> str:
+        return ("L", "HW", "DHW")[len(self.sizes) - 1]
+
+    def on_images(self, x: Tensor) -> Tensor:
+        if not all((*x.shape[1:-1], *self.sizes)):
+            raise ShapeError(f"the extents {x.shape[1:-1]} cannot be pooled to {self.sizes}")
+        # With the inner axes first, the first maximum in row-major order takes the gradient.
+        for axis, size in reversed([*enumerate(self.sizes, 1)]):
+            if not same(size, x.shape[axis]):
+                x = adaptive_pool(x, axis, size, self.function)
+        return x

@@ -478,8 +478,10 @@ def _equate(scope: Scope, p: Polynomial) -> None:
             _record(scope, polynomials.variable(number), "!=")
             p = rest
     if (solution := polynomials.solved(p)) is None:
-        for number in polynomials.variables(p):
-            _expression(scope, scope.atoms[number]).pin()
+        # One at a time, and the last symbol first: it is often a width that never changes anyway.
+        atoms = [scope.atoms[number] for number in polynomials.variables(p)]
+        _expression(scope, max(atoms, key=lambda x: (x.function is None, x.number))).pin()
+        _holds(from_terms(scope, p), "==", 0)
         return
     number, terms = solution
     scope.atoms[number].replacement = from_terms(scope, terms)

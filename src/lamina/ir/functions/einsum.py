@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lamina.errors import ArgumentError, ShapeError
+from lamina.ir.extents import by_size_class
 from lamina.ir.functions.calls import traces
 from lamina.ir.functions.patterns import diagonal
 from lamina.ir.functions.products import grouped, matmul
@@ -52,14 +53,18 @@ def einsum(subscripts: Any, *operands: Any, optimize: Any = True) -> Tensor:
         return inside & outside
 
     while len(factors) > 1:
-        pairs = itertools.combinations(range(len(factors)), 2)
-        first, second = min(
-            pairs, key=lambda pair: math.prod(map(extents.__getitem__, needed(pair)))
-        )
+        pairs = [*itertools.combinations(range(len(factors)), 2)]
+        sizes = [math.prod(map(extents.__getitem__, sorted(needed(pair)))) for pair in pairs]
+        first, second = pairs[_smallest(*sizes) if len(pairs) > 1 else 0]
         kept = needed((first, second))
         factors[first] = _contracted(factors[first], factors.pop(second), kept, extents)
     result = factors[0].summed_to(output)
     return transpose(result.tensor, result.axes(output))
+
+
+@by_size_class
+def _smallest(*sizes: int) -> int:
+    return sizes.index(min(sizes))
 
 
 def _parsed(subscripts: Any, operands: Sequence[Any]) -> tuple[list[_Factor], list[str]]:

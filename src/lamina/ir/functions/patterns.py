@@ -6,6 +6,7 @@ import numpy as np
 
 from lamina.errors import ArgumentError, ShapeError
 from lamina.ir import dtypes
+from lamina.ir.extents import greatest, is_symbolic, least, same
 from lamina.ir.functions.calls import traces
 from lamina.ir.functions.casts import astype
 from lamina.ir.functions.reductions import total
@@ -22,13 +23,15 @@ from lamina.ir.functions.shapes import (
     normalize_axis,
     ravel,
     reshape,
+    sliced,
     with_axis,
 )
-from lamina.ir.functions.subscripts import take
+from lamina.ir.functions.subscripts import take, taken
 from lamina.ir.options import integer, whole
 from lamina.ir.primitives import movement
 from lamina.ir.primitives.elementwise import where
 from lamina.ir.primitives.leaves import Iota, as_tensor, constant
+from lamina.ir.primitives.regions import Span, along
 from lamina.ir.tensor import Shape, Tensor
 
 
@@ -90,32 +93,56 @@ traces(np.fliplr)(lambda x: flip(x, 1))
 def roll(x: Tensor, shift: Any, axis: Axes = None) -> Tensor:
     if axis is None:
         return reshape(roll(ravel(x), shift, 0), x.shape)
-    for steps, given in np.broadcast(integers(shift), integers(axis)):
+    shifts = integers(shift)
+    for which, given in np.broadcast(range(len(shifts)), integers(axis)):
         index = normalize_axis(given, x.shape)
-        if wrapped := int(steps) % max(x.shape[index], 1):
-            x = concatenate([cut(x, index, -wrapped, None), cut(x, index, None, -wrapped)], index)
+        if seam := -shifts[which] % greatest(x.shape[index], 1):
+            x = concatenate([cut(x, index, seam, None), cut(x, index, None, seam)], index)
     return x
 
 
 def _for_both_ends(values: Any, x: Tensor, option: str) -> list[Any]:
+    numbers: list[Any] = []
+
+    def numbered(value: Any) -> Any:  # NumPy arranges their places, since it would pin extents
+        if np.iterable(value):
+            return [*map(numbered, value)]
+        numbers.append(value.item() if isinstance(value, np.generic | np.ndarray) else value)
+        return len(numbers) - 1
+
     try:
-        pairs: list[Any] = np.broadcast_to(values, (x.ndim, 2)).tolist()
+        pairs = np.broadcast_to(numbered(values), (x.ndim, 2)).tolist()
     except ValueError:
         raise ShapeError(
             f"{option} must be a number, (before, after), or such a pair for each axis of shape "
             f"{x.shape}, not {values}"
         ) from None
-    return pairs
+    return [(numbers[before], numbers[after]) for before, after in pairs]
 
 
-def _cells(x: Tensor, sources: np.ndarray, axis: int) -> Tensor:
-    """`take`, as a view if `sources` are one run of neighbours, or one cell again and again."""
-    steps = set(np.diff(sources).tolist()) or {1}
-    if not sources.size or steps not in ({-1}, {0}, {1}):
-        return take(x, sources, axis)
-    run = cut(x, axis, int(sources.min()), int(sources.max()) + 1)
-    shape = _resized(x.shape, axis, len(sources))
-    return flip(run, axis) if steps == {-1} else broadcast_to(run, shape)
+def _continued(x: Tensor, axis: int, before: int, after: int, mode: str) -> Tensor:
+    """`x`, with its own cells as padding along one axis."""
+    extent, skip = x.shape[axis], int(mode == "reflect")
+    if not extent:
+        raise ArgumentError(f"mode={mode!r} cannot pad the empty axis {axis} of shape {x.shape}")
+    if is_symbolic((before, after)) or (mode != "edge" and max(before, after) + skip > extent):
+        cells = Iota((before + extent + after,))() - before
+        if mode in ("reflect", "symmetric"):
+            period = 2 * (extent - skip)
+            cells = cells % greatest(period, 1)
+            cells = where(cells < extent, cells, period - 1 + skip - cells)
+        return taken(x, cells % extent if mode == "wrap" else cells.clip(0, extent - 1), axis)
+
+    def margin(width: int, is_first: bool) -> Tensor:
+        length = 1 if mode == "edge" else width
+        start = skip if is_first != (mode == "wrap") else extent - skip - length
+        run = sliced(x, along(x.shape, axis, Span(start, length)))
+        if mode == "edge":
+            return broadcast_to(run, _resized(x.shape, axis, width))
+        return run if mode == "wrap" else flip(run, axis)
+
+    first, last = [margin(before, True)] if before else [], [margin(after, False)] if after else []
+    return concatenate([*first, x, *last], axis)
 
 
 @traces(np.pad)
@@ -134,17 +161,21 @@ def pad(x: Tensor, pad_width: Any, mode: Any = "constant", *, constant_values: A
     if not np.any(values) and mode == "constant":
         return movement.pad(x, widths)
     for axis, (before, after) in enumerate(widths):
-        if mode == "constant":
-            first, last = (
-                full_like(x, value, shape=_resized(x.shape, axis, width))
-                for value, width in zip(values[axis], (before, after), strict=True)
-            )
+        if same((before, after), (0, 0)):
+            continue
+        if mode != "constant":
+            x = _continued(x, axis, before, after, mode)
+            continue
+        first, last = (constant(value, x.dtype) for value in values[axis])
+        if is_symbolic((before, after)):  # a part that is empty at some sizes would take a guard
+            end, others = before + x.shape[axis], x.ndim - 1 - axis
+            cells = Iota((end + after, *[1] * others))()
+            x = movement.pad(x, (*[(0, 0)] * axis, (before, after), *[(0, 0)] * others))
+            x = where(cells < before, first, where(cells < end, x, last))
         else:
-            sources = np.pad(np.arange(x.shape[axis]), (before, after), mode)
-            first = _cells(x, sources[:before], axis)
-            last = _cells(x, sources[len(sources) - after :], axis)
-        parts = [first] * (before > 0) + [x] + [last] * (after > 0)
-        x = concatenate(parts, axis)
+            first = broadcast_to(first, _resized(x.shape, axis, before))
+            last = broadcast_to(last, _resized(x.shape, axis, after))
+            x = concatenate([first] * (before > 0) + [x] + [last] * (after > 0), axis)
     return x
 
 
@@ -171,9 +202,11 @@ def triu(x: Tensor, k: int = 0) -> Tensor:
 def diagonal(x: Tensor, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
     x = moveaxis(x, (axis1, axis2), (-2, -1))
     *batch, rows, columns = x.shape
-    row, column = max(-integer(offset, "offset"), 0), max(offset, 0)
-    length, start = max(min(rows - row, columns - column), 0), row * columns + column
+    row, column = greatest(-integer(offset, "offset"), 0), greatest(offset, 0)
+    length, start = greatest(least(rows - row, columns - column), 0), row * columns + column
     cells = reshape(x, (*batch, rows * columns))
+    if is_symbolic(columns):  # a slice's step must be a plain number
+        return taken(cells, Iota((length,))() * (columns + 1) + start, len(batch))
     return cut(cells, len(batch), start, start + length * (columns + 1), columns + 1)
 
 
@@ -183,7 +216,7 @@ def diag(x: Tensor, k: int = 0) -> Tensor:
         raise ShapeError(f"np.diag takes a vector or a matrix, not shape {x.shape}")
     if x.ndim == 2:
         return diagonal(x, k)
-    above, below = max(integer(k, "k"), 0), max(-k, 0)
+    above, below = greatest(integer(k, "k"), 0), greatest(-k, 0)
     return movement.pad(tril(triu(x)), ((below, above), (above, below)))
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from lamina.errors import ArgumentError, ShapeError
+from lamina.ir.extents import greatest
 from lamina.ir.functions.calls import traces
 from lamina.ir.functions.logic import isnan
 from lamina.ir.functions.reductions import as_dtype, count_nonzero, maximum, minimum, total
@@ -13,7 +14,7 @@ from lamina.ir.functions.shapes import Axes, at_least, moveaxis, normalize_axes,
 from lamina.ir.options import real
 from lamina.ir.primitives.elementwise import as_float, where
 from lamina.ir.primitives.movement import broadcast
-from lamina.ir.tensor import Tensor
+from lamina.ir.tensor import Tensor, equal_shapes
 
 
 @traces(np.mean)
@@ -43,7 +44,7 @@ def average(
 ) -> Tensor | tuple[Tensor, Tensor]:
     x = as_float(x)
     weights = broadcast(as_float(1), x.shape) if weights is None else as_float(weights)
-    if weights.shape != x.shape:
+    if not equal_shapes(weights.shape, x.shape):
         axes = normalize_axes(axis, x.shape)
         if weights.shape != tuple(x.shape[index] for index in axes):
             raise ShapeError(
@@ -58,7 +59,7 @@ def average(
 @traces(np.var)
 def variance(x: Tensor, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
     deviation = x - mean(x, axis, keepdims=True)
-    freedom = max(size(x, axis) - real(ddof, "ddof"), 0)
+    freedom: float = greatest(size(x, axis) - real(ddof, "ddof"), 0)
     return total(deviation * deviation, axis, keepdims=keepdims) / freedom
 
 

@@ -171,6 +171,12 @@ def _gathered(x: Tensor, picked: dict[int, Any]) -> Tensor:
     return rows
 
 
+def taken(x: Tensor, positions: Tensor, axis: int) -> Tensor:
+    """`take`, for int64 positions that are known to lie within the axis."""
+    rank = positions.ndim
+    return moveaxis(_gathered(x, {axis: positions}), range(rank), range(axis, axis + rank))
+
+
 @traces(np.take)
 def take(x: Tensor, indices: Any, axis: int | None = None, *, mode: str = "raise") -> Tensor:
     x, axis = with_axis(x, axis)

@@ -114,6 +114,9 @@ FUNCTIONS = {
     "floor": Function(np.floor, Domain.REAL, _step_gradient),
     "ceil": Function(np.ceil, Domain.REAL, _step_gradient),
     "rint": Function(np.rint, Domain.REAL, _step_gradient),
+    "single": Function(  # unlike a cast, it rounds in the float64 reference too
+        lambda x: x.astype(dtypes.FLOAT).astype(x.dtype), Domain.REAL, lambda g, y, x: [g]
+    ),
     "less": Function(np.less, Domain.COMPARISON),
     "less_equal": Function(np.less_equal, Domain.COMPARISON),
     "equal": Function(np.equal, Domain.COMPARISON),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lamina.errors import ShapeError
-from lamina.ir.extents import greatest
+from lamina.ir.extents import greatest, least
 from lamina.ir.tensor import Shape
 from lamina.rounding import round_up
 
@@ -34,11 +34,10 @@ class Window(NamedTuple):
         cells: int = greatest(0, round_up(extent, self.stride) - self.stride + self.span - extent)
         return cells
 
-    def rounded_up(self, extent: int) -> "Window":
+    def rounded_up(self) -> "Window":
         """With room for a last window that overhangs, unless it would start in the padding."""
-        longer = self._replace(after=self.after + self.stride - 1)
-        last_start = (longer.positions(extent) - 1) * self.stride
-        return longer if last_start < self.before + extent else self
+        room = least(self.after + self.stride - 1, self.span - 1)
+        return self._replace(after=greatest(self.after, room))
 
     def cells(self, tap: int, positions: int) -> slice:
         """The cells of the padded axis that pass under one tap."""

@@ -8,6 +8,7 @@ from lamina import ir
 from lamina.errors import ShapeError
 from lamina.ir.composites.basic import Pointwise
 from lamina.ir.composites.spatial import Channelwise, Spatial
+from lamina.ir.extents import same
 from lamina.ir.primitives.elementwise import Cast, Elementwise
 from lamina.ir.primitives.movement import Concatenate, Pad, Slice
 from lamina.ir.tensor import Tensor
@@ -67,11 +68,11 @@ class ChannelLayer(ArrayLayer):
         """`x`, unless it is a model input that was probably meant as channels-last."""
         if (
             self.data_format is None
-            and _looks_channels_last(x)
             and any(
-                isinstance(source.node.operator, ir.Input) and source.shape == x.shape
+                isinstance(source.node.operator, ir.Input) and same(source.shape, x.shape)
                 for source in _sources(x)
             )
+            and _looks_channels_last(x)
         ):
             raise ShapeError(
                 f"an input of shape {x.shape} looks channels-last, but would be read as "

@@ -7,6 +7,7 @@ import numpy as np
 from lamina.errors import ArgumentError, RangeError, ShapeError
 from lamina.ir import dtypes
 from lamina.ir.composites.checks import Checked
+from lamina.ir.extents import text
 from lamina.ir.functions.shapes import normalize_axis
 from lamina.ir.options import integer
 from lamina.ir.primitives.elementwise import as_float, cast
@@ -34,7 +35,7 @@ class Classified(NamedTuple):
 
     @property
     def is_soft(self) -> bool:
-        return self.y.shape == self.scores.shape
+        return self.y.ndim == self.scores.ndim
 
     @property
     def labels(self) -> Tensor:
@@ -58,7 +59,7 @@ def classified(
     """A target that counts, and is no class or no probability, ends the call."""
     axis = _class_axis(scores, y, axis)
     mask = counted(mask, without_axis(scores.shape, axis))
-    if y.shape == scores.shape:
+    if y.ndim == scores.ndim:
         if ignore_index is not None:
             raise ArgumentError("ignore_index needs class indices, but y holds probabilities")
         reason = "y has the shape of the output, so it holds probabilities"
@@ -89,7 +90,7 @@ def _class_axis(scores: Tensor, y: Tensor, axis: int) -> int:
             "binary_cross_entropy with a y of the output's shape"
         )
     indices = without_axis(scores.shape, axis)
-    if y.shape not in (indices, scores.shape):
+    if y.shape != (scores.shape if y.ndim == scores.ndim else indices):
         raise ShapeError(
             f"an output of shape {scores.shape} needs class indices of shape {indices} or "
             f"probabilities of shape {scores.shape}, but y has shape {y.shape}"
@@ -101,8 +102,10 @@ def _checked_indices(labels: Tensor, classes: int) -> Tensor:
     wrong = (labels < 0) | (labels >= classes)
     if labels.dtype.kind == "f":
         wrong |= np.floor(labels) != labels
-    message = (
-        "the label {value} at {position} of the batch is not a class: "
-        f"the model scores {classes}, so labels are whole numbers from 0 to {classes - 1}"
+    message = text(
+        "the label {{value}} at {{position}} of the batch is not a class: "
+        "the model scores {}, so labels are whole numbers from 0 to {}",
+        classes,
+        classes - 1,
     )
     return cast(Checked(RangeError, message)(labels, wrong), dtypes.INT)

@@ -14,7 +14,7 @@ from lamina.ir.composites.checks import Checked
 from lamina.ir.functions.shapes import normalize_axis
 from lamina.ir.options import real
 from lamina.ir.primitives.elementwise import apply, as_float, where
-from lamina.ir.tensor import Tensor
+from lamina.ir.tensor import Tensor, equal_shapes
 from lamina.train.objectives.classes import ROUNDING, Classified, checked_probabilities, classified
 from lamina.train.objectives.measures import Mean
 from lamina.train.objectives.ranges import interval_of
@@ -161,7 +161,7 @@ def hinge(
     and each other class's score is held against the target's.
     """
     margin = real(margin, "margin")
-    if y.shape == scores.shape:
+    if equal_shapes(y.shape, scores.shape):
         scores, y, mask = paired(scores, y, mask)
         message = "y holds 1 for yes and -1 or 0 for no, but has {value} at {position} of the batch"
         y = Checked(RangeError, message)(y, (abs(y) != 1) & (y != 0))

@@ -208,7 +208,7 @@ def _per_class(
     actual, predicted, mask, classes = _decisions(scores, y, **options)
     hits = actual == predicted
     axis = normalize_axis(options.get("axis", -1), scores.shape)
-    exclusive = not (actual.shape == scores.shape and scores.ndim > 1 and scores.shape[axis] > 1)
+    exclusive = not (actual.ndim == scores.ndim > 1 and scores.shape[axis] > 1)
     if exclusive:
         found = hits if mask is None else hits & mask
         pairs = (actual, found), (predicted, mask), (actual, mask)

@@ -11,10 +11,11 @@ from lamina.ir import composite, context
 from lamina.ir.composite import Composite
 from lamina.ir.composites.basic import LogSoftMax, SoftMax
 from lamina.ir.composites.noise import Dropout
+from lamina.ir.extents import is_symbolic, same
 from lamina.ir.primitives.elementwise import FUNCTIONS, Cast, Elementwise
 from lamina.ir.primitives.host import HostCall
 from lamina.ir.primitives.indexing import Gather
-from lamina.ir.primitives.leaves import Constant, Input
+from lamina.ir.primitives.leaves import Constant, Input, Number
 from lamina.ir.primitives.movement import Concatenate, Pad, View
 from lamina.ir.primitives.pooling import MaxPool, SumPool
 from lamina.ir.primitives.reduction import Reduce
@@ -79,8 +80,12 @@ def _infer(x: Tensor, of: Callable[[Tensor], Interval]) -> Interval:
             return _union(*map(of, node.inputs))
         case Pad():
             return _union(of(node.inputs[0]), Interval(0, 0))
+        case Number(value):
+            return Interval(value, value)
+        case Elementwise("divide") if (terms := _averaged(*node.inputs)) is not None:
+            return of(terms)
         case Reduce("add"):
-            count = node.inputs[0].size // max(x.size, 1)
+            count = _count(x)
             return _elementwise("multiply", of(node.inputs[0]), Interval(count, count))
         case SumPool(windows):
             count = math.prod(window.size for window in windows)
@@ -94,6 +99,22 @@ def _infer(x: Tensor, of: Callable[[Tensor], Interval]) -> Interval:
             results = tables.leaves(operator.expand(*node.arguments(node.inputs)))
             return of(dict(zip(node.outputs, results, strict=True))[x])
     return Interval()
+
+
+def _count(total: Tensor) -> int:
+    """How many terms each element of a `Reduce` has."""
+    assert isinstance(total.node.operator, Reduce)
+    return math.prod(total.node.inputs[0].shape[axis] for axis in total.node.operator.axes)
+
+
+def _averaged(total: Tensor, divisor: Tensor) -> Tensor | None:
+    """What `total / divisor` is the mean of, if it is one whose count follows the shapes."""
+    while isinstance(total.node.operator, View):
+        total = total.node.inputs[0]
+    match total.node.operator, divisor.node.operator:
+        case Reduce("add"), Number(value) if same(value, _count(total)):
+            return total.node.inputs[0]
+    return None
 
 
 def _chosen(x: Tensor, condition: Tensor, of: Callable[[Tensor], Interval]) -> Interval:
@@ -116,7 +137,12 @@ def _is_nan_test(condition: Tensor, x: Tensor) -> bool:
 def _elementwise(function: str, *operands: Interval) -> Interval:
     if function == "divide" and operands[1].low <= 0 <= operands[1].high:
         return Interval()
-    corners = np.meshgrid(*[np.array([each.low, each.high], float) for each in operands])
+    ends = [(each.low, each.high) for each in operands]
+    plain = [end for pair in ends for end in pair if not is_symbolic(end)]
+    if function in ("multiply", "divide") and plain and set(plain) <= {0, -math.inf, math.inf}:
+        # Only the sign of a factor matters then, and reading its value would pin it.
+        ends = [(int(a > 0), int(b > 0)) if is_symbolic(b) and a >= 0 else (a, b) for a, b in ends]
+    corners = np.meshgrid(*[np.array(pair, float) for pair in ends])
     span = _spanning(FUNCTIONS[function].meaning(*corners))
     return span._replace(is_softmax=any(each.is_softmax for each in operands))
 

@@ -10,6 +10,7 @@ from lamina.errors import ArgumentError, RangeError, TraceError, located
 from lamina.ir import context
 from lamina.ir.composites.checks import requirement
 from lamina.ir.context import Origin, Phase
+from lamina.ir.extents import same
 from lamina.ir.parameter import Parameter
 from lamina.ir.primitives.effects import Assign
 from lamina.ir.primitives.elementwise import Elementwise, cast, known, where
@@ -196,7 +197,7 @@ def narrowed(entry: Learned) -> Learned:
     first = FirstEqual(len(entry.value))(positions)
     # A row that comes again has its whole gradient at its first mention, and is written only there.
     distinct = where(first == Iota(first.shape)(), positions, -1)
-    gradient = ScatterAdd(len(rows))(rows, first)
+    gradient = ScatterAdd(rows.shape[0])(rows, first)
     return Learned(entry.parameter, Gather()(entry.value, positions), gradient, distinct)
 
 
@@ -207,7 +208,7 @@ def _scattered(gradient: Tensor) -> list[tuple[Tensor, Tensor]]:
         return [(inputs[0].reshape(inputs[1].size, *gradient.shape[1:]), inputs[1].reshape(-1))]
     if operator == Elementwise("multiply") and inputs[1].ndim == 0:
         return [(rows * inputs[1], positions) for rows, positions in _scattered(inputs[0])]
-    if operator == Elementwise("add") and inputs[0].shape == inputs[1].shape:
+    if operator == Elementwise("add") and same(inputs[0].shape, inputs[1].shape):
         left, right = map(_scattered, inputs)
         return left + right if left and right else []
     return []

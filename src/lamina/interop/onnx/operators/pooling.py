@@ -5,8 +5,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
-import numpy as np
-
 from lamina.errors import ShapeError
 from lamina.interop.onnx.limits import affordable
 from lamina.interop.onnx.operators.convolution import (
@@ -44,7 +42,7 @@ class _Geometry:
         self.rounds_up = bool(ceil_mode) and auto_pad == "NOTSET"
         self.windows = self.padded
         if self.rounds_up:
-            self.windows = list(map(Window.rounded_up, self.padded, self.extents))
+            self.windows = list(map(Window.rounded_up, self.padded))
 
     def layer_options(self) -> dict[str, Any] | None:
         """The options under which our own pooling layers do the same, if there are any."""
@@ -132,7 +130,7 @@ def average_pool(x: Tensor, *, auto_pad: AutoPad, count_include_pad: int, **decl
     sums = geometry.pooled(x, pooling.sum_pool)
     positions = affordable(sums.shape)[2:]
     counts = pooling.divisors(geometry.padded, geometry.extents, positions, bool(count_include_pad))
-    return sums / counts.astype(np.float32)
+    return sums / counts
 
 
 @rule("LpPool")

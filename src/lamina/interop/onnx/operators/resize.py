@@ -10,9 +10,10 @@ from lamina.interop.onnx.limits import affordable
 from lamina.interop.onnx.rules import rule
 from lamina.ir.composites.resize import Interpolation, nearest
 from lamina.ir.composites.sequences import widened
+from lamina.ir.dtypes import DOUBLE
 from lamina.ir.functions.shapes import normalize_axes
 from lamina.ir.primitives.elementwise import apply, where
-from lamina.ir.primitives.leaves import as_tensor
+from lamina.ir.primitives.leaves import as_tensor, constant
 from lamina.ir.tensor import Tensor
 
 Transformation: TypeAlias = Literal[
@@ -131,12 +132,16 @@ def resize(
         sources = stretch.sources(coordinate_transformation_mode).astype(np.float64)
         if mode == "nearest":
             rounding = nearest_mode or ("ceil" if stretch.scale < 1 else "floor")
-            y = nearest(y, axis, _ROUNDINGS[rounding](sources))
+            cells = _ROUNDINGS[rounding](sources).clip(0, stretch.extent - 1)
+            times = stretch.size // stretch.extent
+            is_repeat = np.array_equal(cells, np.arange(stretch.extent).repeat(times))
+            y = y.repeat(times, axis) if is_repeat else nearest(y, axis, constant(cells, DOUBLE))
         else:
             squeeze = min(stretch.scale, 1) if antialias else 1
             interpolation = Interpolation(cubic, squeeze, bool(exclude_outside))
             affordable((2 * interpolation.reach, len(sources), y.size // y.shape[axis]))
-            y = interpolation(y, axis, sources, unroll=False)  # antialiasing may need many taps
+            # Antialiasing may need many taps.
+            y = interpolation(y, axis, constant(sources, DOUBLE), unroll=False)
         if crops:
             outside = as_tensor((sources < 0) | (sources > stretch.extent - 1))
             y = where(widened(outside, y.ndim - axis), extrapolation_value, y)

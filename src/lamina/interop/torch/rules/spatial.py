@@ -3,11 +3,11 @@
 import functools
 from typing import Any
 
-import numpy as np
-
 from lamina import ir
 from lamina.interop.torch.rules.table import rule
 from lamina.ir.composites.resize import MODES, Resize
+from lamina.ir.composites.spatial import AdaptivePooling
+from lamina.ir.extents import same
 from lamina.ir.tensor import Tensor
 
 
@@ -64,19 +64,9 @@ def _average_pool(
 
 
 def _adaptive(kind: Any, x: Tensor, sizes: list[int]) -> Any:
-    rank = len(sizes)
-    if set(sizes) == {1}:
-        return kind(None, dimensions=rank)(x)
-    windows = [divmod(extent, size) for extent, size in zip(x.shape[-rank:], sizes, strict=True)]
-    if not any(rest for _, rest in windows):
-        return kind([window for window, _ in windows], dimensions=rank)(x)
-    reduce: Any = np.max if kind is ir.SpatialMaxPooling else np.mean
-    for axis, size in enumerate(sizes, -rank):  # windows of unequal sizes, which may overlap
-        rows, extent = x.swapaxes(axis, 0), x.shape[axis]
-        ends = [(cell * extent // size, -(-(cell + 1) * extent // size)) for cell in range(size)]
-        cells: Any = np.stack([reduce(rows[start:stop], 0) for start, stop in ends])
-        x = cells.swapaxes(axis, 0)
-    return x
+    if same(tuple(sizes), (1,) * len(sizes)):
+        return kind(None, dimensions=len(sizes))(x)
+    return AdaptivePooling(tuple(sizes), "max" if kind is ir.SpatialMaxPooling else "mean")(x)
 
 
 def _resize(mode: str, x: Tensor, sizes: Any, *others: Any) -> Any:

@@ -94,6 +94,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "floor": functools.partial(intrinsic, "floor"),
     "ceil": functools.partial(intrinsic, "ceil"),
     "rint": functools.partial(intrinsic, "roundeven"),
+    "single": lambda x: x.astype(np.float32).astype(x.dtype),
     "less": operator.lt,
     "less_equal": operator.le,
     "equal": Value.equals,

@@ -85,6 +85,7 @@ _FUNCTIONS: dict[str, Any] = {
     "negative": "Neg",
     "absolute": "Abs",
     "rint": "Round",
+    "single": lambda onnx, dtype, x: onnx("Cast", onnx("Cast", x, to=dtypes.FLOAT), to=dtype),
     "less_equal": "LessOrEqual",
     "bitwise_and": "BitwiseAnd",
     "bitwise_or": "BitwiseOr",
