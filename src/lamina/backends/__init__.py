@@ -107,8 +107,10 @@ def _counter(graph: Graph, workspace: Workspace) -> Plan | None:
     }
     if not flags:
         return None
-    # A count of 0 leaves its extent at the capacity.
-    counts = [flags[n].sum() if n in flags else constant(0) for n in range(max(flags) + 1)]
+    # A count of 0 leaves its extent at the capacity, whose numbers are known already.
+    counts = [
+        flags[n].sum() % flags[n].size if n in flags else constant(0) for n in range(max(flags) + 1)
+    ]
     counting = Graph(graph.inputs, np.stack(counts))
     plan = cpu.compile_graph(counting, workspace)
     plan.access = Access(_parameters(counting, Read), [])

@@ -62,7 +62,7 @@ class _Measuring:
     def __call__(self, *arrays: np.ndarray) -> list[np.ndarray]:
         counts = tuple(self._counter(*arrays)[0].tolist())
         if (plan := self._bound.get(counts)) is None:
-            binding = self._binder(self._given, counts) or self._full
+            binding = (any(counts) and self._binder(self._given, counts)) or self._full
             plan = self._bound[counts] = self._plan.bound(binding)
             if len(self._bound) > KEPT_COUNTS:
                 self._bound.popitem(last=False)

@@ -167,8 +167,15 @@ class _Writer:
         if atom.function in _INFIX:
             return f" {_INFIX[atom.function]} ".join(arguments)
         if atom.function is operator.getitem:
-            return "{}[{}]".format(*arguments)
+            return self._entry(arguments[0], len(atom.arguments[0].value), atom.arguments[1])
         return f"{self.text(atom.function)}({', '.join(arguments)})"
+
+    def _entry(self, name: str, length: int, index: int) -> str:
+        """A tuple is unpacked whole, which is quicker than indexing it for each entry."""
+        if name not in self._names:
+            self._names[name] = name
+            self.lines.append("".join([f"{name}_{at}, " for at in range(length)]) + f"= {name}")
+        return f"{name}_{index}"
 
     def _named(self, text: str) -> str:
         if not text.isidentifier() and text not in self._names:

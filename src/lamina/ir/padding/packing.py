@@ -86,7 +86,11 @@ def _packings(tokens: Tokens, demands: Demands) -> dict[Node, "_Packing"]:
         if count < tokens.batch * tokens.length:
             packings = dict.fromkeys(few, _Packing(tokens, union(demand), count))
     others = {node: demand for node, demand in needs.items() if node not in packings}
-    if _has_products(others) and (size := measured(tokens.batch * tokens.length)):
+    # A lone sample is seldom padded, and packing only its keys and values would gain little.
+    is_worth = _has_products(others) and (
+        tokens.batch != 1 or not demands.queries.keys() <= few.keys()
+    )
+    if is_worth and (size := measured(tokens.batch * tokens.length)):
         live = asked = union(_merged(others.values()))
         for node in demands.keys:
             # The queries of `few` count too: they read the keys that these nodes make.

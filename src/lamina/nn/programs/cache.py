@@ -23,7 +23,9 @@ from lamina.nn.record import BaseLayer, record_of, walk
 from lamina.tables import Activity, Structure
 
 CAPACITY = 64
-"""How many traces one cache keeps, and how many shapes it keeps bound. All share their memory."""
+"""How many traces one cache keeps. Their programs share their working memory."""
+BOUND_SHAPES = 128
+"""How many shapes keep their tables. Filling one in again takes 10 to 300 µs."""
 REPEATS = 2
 
 
@@ -74,7 +76,7 @@ class _Kept:
 
     def keep(self, key: Hashable, program: Program) -> Program:
         self.bound[key] = program
-        if len(self.bound) > CAPACITY:
+        if len(self.bound) > BOUND_SHAPES:
             self.bound.popitem(last=False)
         return program
 

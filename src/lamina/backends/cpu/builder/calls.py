@@ -10,7 +10,6 @@ from __future__ import annotations
 import copy
 import functools
 import itertools
-import math
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -55,20 +54,18 @@ def frame() -> Pointer:
     return Pointer("%frame", INT)
 
 
-def item_count(cycles: float, most: int = MOST_ITEMS) -> int:
+def plain_item_count(cycles: float, most: int = MOST_ITEMS) -> int:
     """How many items to cut work into: a power of two, so that threads get equal shares."""
-    return _item_count(cycles, most)
+    return 1 << (min(int(cycles / ITEM_CYCLES), most) or 1).bit_length() - 1
 
 
-@deferred
-def _item_count(cycles: float, most: int) -> int:
-    return 1 << int(math.log2(min(max(cycles / ITEM_CYCLES, 1), max(most, 1))))
+item_count = deferred(plain_item_count)
 
 
 @by_size_class
 def part_count(cycles: float, most: int) -> int:
     """Into how many partial results to cut a sum. A single one needs no kernel that adds them."""
-    return item_count(cycles, min(MOST_PARTS, most))
+    return plain_item_count(cycles, min(MOST_PARTS, most))
 
 
 class Placeholder(str):

@@ -41,6 +41,8 @@ class Context(NamedTuple):
     """Whether the right operand is prepared ahead."""
     in_loop: bool
     """In a recurrence all products are plain, so that a new length never needs a new kernel."""
+    streams: bool
+    """Whether the graph has too many weights for them to stay in L2 from call to call."""
 
 
 def matrix_product(context: Context, a: Tensor, b: Tensor) -> Any:
@@ -96,12 +98,14 @@ def sparse_or_paired(
     context: Context, x: Tensor, matrix: Tensor, windows: Windows, rows: int
 ) -> Any:
     """A product by one of the methods that multiply less, or None if neither is faster."""
-    (target, fixed, in_loop), (depth, columns) = context, matrix.shape
+    (target, fixed, in_loop, streams), (depth, columns) = context, matrix.shape
     plain = rows * depth * divide_up(columns, target.lanes) * PLAIN_CYCLES
     if (cycles := sparse_cycles(context, x, matrix, rows)) != math.inf and is_less(cycles, plain):
         form = PanelFormat(columns, sparse.panel_vectors(target, columns), True)
         packed = Pack(form.vectors * target.lanes)(matrix)
         return sparse.SparseConvolution(windows, form)(x, packed, _nan_flags(matrix))
+    if fixed and streams and rows != 1:  # few rows lose nothing, so one plan and one copy serve all
+        rows = pairs.LEAST_ROWS
     if in_loop or not pairs.is_profitable(target, rows, depth, columns, fixed):
         return None
     return pairs.PairedConvolution(windows, columns)(x, pairs.balanced_panels(target, matrix))

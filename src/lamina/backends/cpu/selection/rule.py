@@ -8,7 +8,7 @@ from lamina.backends.cpu.kernels.attention.forward import TiledAttention
 from lamina.backends.cpu.kernels.conv.channelwise import MAXIMUM, SUM, UNPOOL, ReduceWindow
 from lamina.backends.cpu.kernels.geometry import POINT
 from lamina.backends.cpu.passes.banding import banded
-from lamina.backends.cpu.passes.layout import Order, Store, choose_layouts, stored_order
+from lamina.backends.cpu.passes.layout import Order, Store, Stored, choose_layouts, stored_order
 from lamina.backends.cpu.passes.slicing import Slices
 from lamina.backends.cpu.selection.convolutions import convolution, transposed
 from lamina.backends.cpu.selection.gradients import direct_gradient, weight_gradient
@@ -33,6 +33,8 @@ from lamina.ir.recurrence.loops import Loop, RowProduct
 from lamina.ir.tensor import Tensor
 from lamina.tables import Activity
 
+STREAMED_CACHES = 8  # weights of more than so many L2 caches are read at the memory's pace
+
 
 class Selection:
     """The rule that replaces a graph's heavy primitives. `fixed` tensors are prepared ahead."""
@@ -42,6 +44,8 @@ class Selection:
     ) -> None:
         self.users, self.target, self.fixed = graph.users, target, fixed
         self.in_loop = in_loop
+        weights = sum(n.outputs[0].size for n in graph.nodes if isinstance(n.operator, Stored))
+        self.streams = 4 * weights > STREAMED_CACHES * target.level2
 
     def __call__(self, node: Node, inputs: list[Tensor]) -> Activity:
         operator = node.operator
@@ -62,7 +66,8 @@ class Selection:
                 full(y.shape, neutral(folds, y.dtype), y.dtype) for y in node.outputs
             )
         target = self.target
-        context = Context(target, len(inputs) > 1 and node.inputs[1] in self.fixed, self.in_loop)
+        is_fixed = len(inputs) > 1 and node.inputs[1] in self.fixed
+        context = Context(target, is_fixed, self.in_loop, self.streams)
         match operator:
             case MatMul():
                 return matrix_product(context, inputs[0], inputs[1])

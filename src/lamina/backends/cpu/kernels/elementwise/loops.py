@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from lamina.backends.cpu.builder.buffers import ARENA, Strided, runtime
-from lamina.backends.cpu.builder.calls import Builder, item_count
+from lamina.backends.cpu.builder.calls import Builder, plain_item_count
 from lamina.backends.cpu.codegen.control import bundles, counting, even_split, loop, vectors, when
 from lamina.backends.cpu.codegen.language import (
     Index,
@@ -238,7 +238,7 @@ def _tiling(
     if not (size := planes * rows * columns):
         return _Tiling(1, 1, 1, 1, 0, 0, 0.0)
     cycles = planes * rows * divide_up(columns, lanes) * cost
-    items = item_count(cycles)
+    items = plain_item_count(cycles)
     budget = divide_up(size, items)
     if body == "transpose":
         width = min(columns, 4 * lanes)

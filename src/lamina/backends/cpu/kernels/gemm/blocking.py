@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from lamina.backends.cpu.builder.buffers import runtime
-from lamina.backends.cpu.builder.calls import MOST_PARTS, Builder, item_count
+from lamina.backends.cpu.builder.calls import MOST_PARTS, Builder, plain_item_count
 from lamina.backends.cpu.codegen.control import even_split, loop
 from lamina.backends.cpu.codegen.language import Index, Value, least, select
 from lamina.backends.cpu.kernels.elementwise.formula import Formula
@@ -140,7 +140,7 @@ def _cut(
     tiles, panels = divide_up(rows, tile.rows), divide_up(columns, width)
     results = matrices * panels * tile.vectors * max(rows, LOAD_BOUND_ROWS)
     cycles = results * (depth / 2 + WRITEBACK_CYCLES)
-    wanted = divide_up(item_count(cycles, MOST_PARTS), matrices)
+    wanted = divide_up(plain_item_count(cycles, MOST_PARTS), matrices)
     if in_loop and tiles == 1:
         # Sharing a recurrent step costs a microsecond. It pays only to keep panels in L2.
         wanted = min(divide_up(weight_bytes, target.level2 // 2), MOST_STEP_ITEMS)

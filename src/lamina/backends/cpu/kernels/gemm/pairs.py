@@ -93,7 +93,7 @@ FINISH_ROW = 1500  # the horizontal sums and the scale of a row, once for its de
 CHECK_RESULT = 5  # correcting, checking and rescaling a result, once for its depth
 BALANCE_COLUMN = 40  # an element of B that is not prepared ahead, once for all rows
 BREAK_EVEN = 0.95  # a smaller gain is within the error of this estimate
-LEAST_ROWS = 32  # with fewer, reading the weights takes the time, and not the multiplications
+LEAST_ROWS = 17  # with fewer, reading the weights takes the time, so the kernel multiplies plainly
 MOST_DEPTH = 2304  # a panel, and a block of copied rows, must stay in L2
 LEAST_COLUMNS = 192  # of an item, which balances its rows for itself
 
@@ -174,6 +174,7 @@ def _multiply(
     depth: int,
     streams: list[PrefetchStream],
     writeback: Writeback,
+    has_rows: Value,
 ) -> None:
     lanes, third = vector_lanes(), depth // 3
     width = shape.vectors * lanes
@@ -191,7 +192,7 @@ def _multiply(
         checksum = functools.reduce(
             operator.add, [*(r[depth] for r in rows), *of_columns(CORRECTION)]
         )
-        with when(~checksum.differs(checksum).any()):
+        with when(has_rows & ~checksum.differs(checksum).any()):
             tile = Tile(shape)
             tile.accumulate_pairs(third, rows, panel, width, streams)
             rest = strided_rows([row + 3 * third for row in rows], 1)
@@ -261,7 +262,9 @@ def paired_convolution(
             for shape in fitting_heights(SHAPE, end - top):
                 start = scratch() + (top - first) * stride
                 rows = [start + row * stride for row in range(shape.rows)]
-                _multiply(shape, rows, panel, depth, streams, writeback)
+                _multiply(
+                    shape, rows, panel, depth, streams, writeback, blocking.rows >= LEAST_ROWS
+                )
             writeback.finish(partial(destinations, top))
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from lamina.backends.cpu.builder.buffers import Strided, runtime
-from lamina.backends.cpu.builder.calls import MOST_PARTS, Builder, item_count, scratch
+from lamina.backends.cpu.builder.calls import MOST_PARTS, Builder, plain_item_count, scratch
 from lamina.backends.cpu.codegen.control import (
     local,
     loop,
@@ -266,7 +266,7 @@ def block_capacity(target: Target, scheme: Scheme, channels: int, width: int) ->
 def _split_blocks(cycles: float, total: int, capacity: int, unit: int) -> tuple[int, int, int]:
     """How many units `total` tiles make, how many items share them, and the units of a block."""
     blocks, units = divide_up(total, capacity), divide_up(total, unit)
-    items = max(item_count(cycles, min(blocks, MOST_PARTS)), 2)
+    items = max(plain_item_count(cycles, min(blocks, MOST_PARTS)), 2)
     items = min(items if blocks >= FEW_BLOCKS * items else round_up(blocks, 2), units)
     return units, items, min(units // items, capacity // unit)
 
