@@ -118,9 +118,9 @@ def test_arrays_go_in_order_or_by_name_and_other_arguments_are_fixed():
         (lambda x: x + 1, (1, 1), (6,)),
     ],
 )
-def test_a_shape_that_takes_another_branch_is_refused(function, fits, misfits):
+def test_once_pickled_a_shape_that_takes_another_branch_is_refused(function, fits, misfits):
     module = Function(function)
-    model = lm.from_torch(module, torch.ones(2, 6))
+    model = pickle.loads(pickle.dumps(lm.from_torch(module, torch.ones(2, 6))))
     assert_predicts(model, module, torch.randn(fits), backend="numpy")
     with pytest.raises(lm.errors.ShapeError, match="input_0"):
         model(np.ones(misfits))

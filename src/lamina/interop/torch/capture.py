@@ -14,10 +14,12 @@ import torch
 from lamina.errors import ArgumentError, ConversionError, ShapeError
 from lamina.interop.torch.check import Check
 from lamina.interop.torch.example import Example
-from lamina.interop.torch.layer import TorchModule
-from lamina.interop.torch.lines import refusal
+from lamina.interop.torch.layer import Source, TorchModule
+from lamina.interop.torch.lines import first_line, refusal
 from lamina.interop.torch.linking import Linker
+from lamina.interop.torch.outline import Outline
 from lamina.interop.torch.program import Call, Program, Slot
+from lamina.interop.torch.recording import record
 from lamina.interop.torch.session import Recording
 from lamina.interop.torch.state import State
 from lamina.interop.torch.values import example_of
@@ -28,6 +30,8 @@ from lamina.nn.record import Names, record_of
 
 _LARGE = 2**25
 """An example whose results have more elements in all is checked on its first rows."""
+_MOST_FAILURES = 64
+"""So many shapes that the module cannot take are remembered, since trying one takes a while."""
 _importing = threading.RLock()
 """Recording changes some of PyTorch's settings for the whole process."""
 
@@ -49,8 +53,67 @@ def imported(module: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> 
 def _layer_for(example: Example) -> TorchModule:
     if example.is_wider_than_weights:  # either the module needs that, or it cannot take it
         with contextlib.suppress(ConversionError):
-            return _Import(example).finished()
-    return _Import(example.narrowed()).finished()
+            return _first_import(example)
+    return _first_import(example.narrowed())
+
+
+def _first_import(example: Example) -> TorchModule:
+    done = _Import(example)
+    layer = done.finished()
+    try:
+        layer.record_from(_Later(done))
+    except Exception as error:  # copying runs the module's own code, and not all state allows it
+        layer.record_from(Source(f"the module cannot be copied ({first_line(error)})"))
+    return layer
+
+
+class _Later(Source):
+    """Records a copy of the module when a call has shapes that no recording holds for."""
+
+    def __init__(self, done: "_Import") -> None:
+        self._outline = Outline(done.example, done.state)
+        self._held, self._updated = list(done.linker.held), done.linker.updated
+        self._constants = done.linker.constants
+        self._firsts = {
+            training: (each.example.shapes, each.fixed) for training, each in done.firsts.items()
+        }
+        self._failures: dict[Any, str] = {}
+
+    def program_for(self, layer: TorchModule, shapes: list[Shape], training: bool) -> Program | str:
+        key = training, *shapes
+        with _importing, torch.inference_mode(False):
+            if key not in self._failures:
+                try:
+                    return self._recorded(layer, shapes, training)
+                except ConversionError as error:
+                    earlier = list(self._failures.items())[-_MOST_FAILURES:]
+                    self._failures = dict(earlier) | {key: f"at these shapes, {error}"}
+            return self._failures[key]
+
+    def _recorded(self, layer: TorchModule, shapes: list[Shape], training: bool) -> Program:
+        """It is checked as the first was, on a layer of its own that nobody has frozen."""
+        example = self._outline.filled(layer).with_shapes(shapes)
+        again = _Import(example)
+        units = [axis for axis in example.axes if example.extent(axis) < 2]
+        recording = record(example, again.state, training, units)
+        first_shapes, fixed = self._firsts[training]
+        first = record(example.with_shapes(first_shapes), again.state, training, fixed)
+        again.link([recording], self._held, self._updated)
+        linker = again.linker
+
+        # The layer's state is settled, and the other recordings rely on what they take as fixed.
+        fixed_keys = self._constants | ({*self._held} - {*layer.buffer_keys()} - self._updated)
+        if strays := (linker.held.keys() - self._held) | (linker.updated & fixed_keys):
+            raise ConversionError(f"it keeps state in {min(strays)!r}, which other shapes do not")
+        original = layer.program_for(training)
+        if not linker.linked(first, training).has_calls_of(original):
+            raise ConversionError(
+                "the module would have to be recorded again, but something that it reads has "
+                "changed since the import"
+            )
+        found = again.checked(recording, training)
+        self._updated, self._constants = linker.updated, self._constants | linker.constants
+        return replace(found, gradient_refusal=found.gradient_refusal or original.gradient_refusal)
 
 
 class _Import:
@@ -58,20 +121,26 @@ class _Import:
         self.example, self.state = example, State(example.module)
         self.recordings: dict[bool, list[Recording]] = {}
         self.refusals: dict[bool, ConversionError] = {}
-        for training in (False, True):
-            try:
-                self.recordings[training] = variants(example, self.state, training)
-            except ConversionError as error:
-                self.refusals[training] = error
+        self.firsts: dict[bool, Recording] = {}
+        """The recording behind each mode's program."""
         kinds = {path: type(each).__name__ for path, each in example.module.named_modules()}
         slots = [example_of(x, example.precision) for x in example.tensors.values()]
         self.layer = TorchModule(kinds, example.structure.fill(slots), example.is_out_of_order)
         record_of(self.layer).names = _names(example)
-        self.linker = Linker(self.state, [*itertools.chain(*self.recordings.values())])
+
+    def link(self, recordings: Iterable[Recording], *keys: Iterable[str]) -> None:
+        """Give the layer the state that `recordings` need, besides the `keys` of a `Linker`."""
+        self.linker = Linker(self.state, [*recordings], *keys)
         self.linker.copy_state(self.layer)
 
     def finished(self) -> TorchModule:
         """The layer. A mode that is refused raises when it is used, unless both are."""
+        for training in (False, True):
+            try:
+                self.recordings[training] = variants(self.example, self.state, training)
+            except ConversionError as error:
+                self.refusals[training] = error
+        self.link(itertools.chain(*self.recordings.values()))
         for training, found in self.recordings.items():
             try:
                 self.layer.adopt(training, self._program(found, training))
@@ -88,7 +157,8 @@ class _Import:
         programs, errors = [], []
         for recording in recordings:
             try:
-                programs.append(self._checked(recording, training))
+                programs.append(self.checked(recording, training))
+                self.firsts.setdefault(training, recording)
             except ConversionError as error:
                 errors.append(error)
                 if not (programs or (training and _is_lone(recording.example, recording.program))):
@@ -97,7 +167,7 @@ class _Import:
             raise errors[0]
         return replace(programs[0], alternatives=tuple(programs[1:]))
 
-    def _checked(self, recording: Recording, training: bool) -> Program:
+    def checked(self, recording: Recording, training: bool) -> Program:
         program = self.linker.linked(recording, training)
         self.layer.survey(program, recording.example.shapes)
         recording = replace(recording, example=self._probe(recording, program, training))
@@ -125,8 +195,7 @@ class _Import:
     def _larger(self, example: Example, program: Program) -> Example | None:
         """`example` with one more entry on each axis where `program` takes that, if on any."""
         larger = example
-        axes = [(name, axis) for name, x in example.tensors.items() for axis in range(x.ndim)]
-        for group in dict.fromkeys(map(example.like, filter(example.extent, axes))):
+        for group in dict.fromkeys(map(example.like, filter(example.extent, example.axes))):
             candidate = larger.resized({axis: example.extent(axis) + 1 for axis in group})
             with contextlib.suppress(ConversionError, ShapeError):
                 self.layer.survey(program, candidate.shapes)

@@ -81,7 +81,7 @@ class Check:
             results = (x for name, x in readings.items() if f"call {len(calls)}" in name)
             if last is given or not any(np.isnan(x).any() for x in results):
                 return calls, readings
-        cause, line = str(failure).strip().partition("\n")[0], lines.line_of_error(failure)
+        cause, line = lines.first_line(failure), lines.line_of_error(failure)
         raise refusal(f"in PyTorch it fails on the example: {cause}", line) from failure
 
     def _theirs(self, calls: list[Any], with_gradients: bool, trial: int = 0) -> Readings:

@@ -7,8 +7,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from lamina import tables
-from lamina.errors import ConversionError, LoneSampleError, ShapeError, located
-from lamina.interop.torch.conditions import evaluate
+from lamina.errors import ConversionError, LoneSampleError, located
+from lamina.interop.torch.conditions import UnrecordedShapeError, evaluate
 from lamina.interop.torch.program import Call, Program, Slot
 from lamina.interop.torch.rules import masking, rule_for
 from lamina.ir import context, dtypes
@@ -16,9 +16,10 @@ from lamina.ir.composites.surrogates import Undifferentiable
 from lamina.ir.composites.updates import After
 from lamina.ir.context import Origin
 from lamina.ir.convert import ConvertBase
+from lamina.ir.extents import present
 from lamina.ir.graph import Graph, Node
 from lamina.ir.primitives.elementwise import cast, where
-from lamina.ir.primitives.leaves import as_tensor, constant, scalar_value
+from lamina.ir.primitives.leaves import Number, as_tensor, constant, scalar_value
 from lamina.ir.primitives.movement import Broadcast, full
 from lamina.ir.recurrence.bodies import Argument
 from lamina.ir.tensor import Tensor
@@ -109,9 +110,9 @@ class FromTorch(ConvertBase[Any]):
         if counts_differ or any(
             a != b and None not in b for a, b in zip(found, needed, strict=False)
         ):
-            error = ShapeError(
-                f"{call.target} gives shapes {found} here, where the recording assumes {needed}; "
-                "import the module again with such an example"
+            found, needed = [*map(present, found)], [*map(present, needed)]  # another may suit
+            error = UnrecordedShapeError(
+                f"{call.target} gives shapes {found} here, where the recording assumes {needed}"
             )
             error.line = call.line
             raise error
@@ -182,7 +183,9 @@ def _typed(result: Any, example: Any) -> Any:
     y = as_tensor(result)
     if example.dtype == dtypes.DOUBLE and y.dtype == dtypes.FLOAT:
         filling = y.node.inputs[0] if isinstance(y.node.operator, Broadcast) else y
-        if (number := scalar_value(filling)) is not None:  # a cast would round it first
+        source = filling.node.operator
+        number = source.value if isinstance(source, Number) else scalar_value(filling)
+        if number is not None:  # a cast would round it first
             return full(y.shape, number, dtypes.DOUBLE)
     return cast(y, example.dtype)
 

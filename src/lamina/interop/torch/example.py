@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -27,8 +28,9 @@ class Example:
         floats = (each.dtype for each in module.parameters() if each.is_floating_point())
         self.precision = next(floats, torch.float32)
         arguments = {**dict(zip(_names(module, example, named), example, strict=False)), **named}
-        self._arguments = {name: self._tensors(value) for name, value in arguments.items()}
-        inputs = {name: x for name, x in self._arguments.items() if not isinstance(x, _Fixed)}
+        converted = {name: self._tensors(value) for name, value in arguments.items()}
+        inputs = {name: x for name, x in converted.items() if not isinstance(x, _Fixed)}
+        self._arguments = converted | dict.fromkeys(inputs)  # `tensors` alone holds the arrays
         leaves, self.structure = tables.flatten(inputs)
         if not leaves:
             raise ArgumentError("lm.from_torch needs example arrays to call the module with")
@@ -87,6 +89,13 @@ class Example:
         rows = (name for name, x in self.tensors.items() if x.shape[:1] == (self.batch_size,))
         return self.resized({(name, 0): size for name in rows})
 
+    def with_shapes(self, shapes: Sequence[Shape]) -> Self:
+        return self.resized(dict(zip(self.axes, itertools.chain(*shapes), strict=True)))
+
+    @property
+    def axes(self) -> list[Axis]:
+        return [(name, axis) for name, x in self.tensors.items() for axis in range(x.ndim)]
+
     def extent(self, axis: Axis) -> int:
         return self.tensors[axis[0]].shape[axis[1]]
 
@@ -102,6 +111,8 @@ class Example:
         other.tensors = dict(self.tensors)
         for (name, axis), extent in extents.items():
             x = other.tensors[name]
+            if not x.shape[axis]:
+                x = x.new_zeros(*x.shape[:axis], 1, *x.shape[axis + 1 :])
             other.tensors[name] = x.index_select(axis, torch.arange(extent) % x.shape[axis])
         return other
 

@@ -1,6 +1,9 @@
 """The layer that an imported module becomes."""
 
+import contextlib
+import contextvars
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self
 from weakref import WeakKeyDictionary
 
@@ -8,12 +11,14 @@ import numpy as np
 
 from lamina import tables
 from lamina.errors import ConversionError, DTypeError, ShapeError
+from lamina.interop.torch.conditions import UnrecordedShapeError
 from lamina.interop.torch.convert import FromTorch, Survey
 from lamina.interop.torch.program import Program
 from lamina.ir import context, dtypes
 from lamina.ir.composites.basic import StopGradient
 from lamina.ir.composites.updates import Update
 from lamina.ir.context import Origin
+from lamina.ir.extents import present
 from lamina.ir.parameter import Parameter
 from lamina.ir.primitives.elementwise import cast
 from lamina.ir.primitives.leaves import Input
@@ -24,6 +29,9 @@ from lamina.nn.layer import Layer
 from lamina.nn.parameters import Reuse
 from lamina.nn.record import held_parameters, layers_in, record_of
 from lamina.tables import Activity
+
+_MOST_RECORDINGS = 32
+"""How many a mode keeps, besides the latest. A Python loop over an axis takes one per extent."""
 
 
 class Submodule(Layer):
@@ -56,6 +64,25 @@ class Submodule(Layer):
         return found
 
 
+class Source:
+    """Where a layer gets further recordings. This one has none, for the given `reason`."""
+
+    def __init__(self, reason: str = "a pickled layer no longer has its module") -> None:
+        self.reason = reason
+
+    def program_for(
+        self, layer: "TorchModule", shapes: list[Shape], training: bool
+    ) -> Program | str:
+        """A recording for inputs of `shapes`, or else why there is none."""
+        return f"{self.reason}, so import the module again with such an example"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Source, ()  # a pickle needs neither PyTorch nor the module's code
+
+    def __deepcopy__(self, _: object) -> Self:
+        return self
+
+
 class TorchModule(Submodule):
     """What `lm.from_torch` gives. It takes the arrays of the example, in order or by name."""
 
@@ -64,6 +91,7 @@ class TorchModule(Submodule):
     """Whether "in order" could mean the example's order or, differently, that of `forward`."""
     _optional: frozenset[str] = frozenset()
     """The keys that PyTorch's state dict lacks."""
+    _source = Source()
 
     def __init__(
         self, kinds: Mapping[str, str], inputs: dict[str, Activity], needs_names: bool
@@ -100,9 +128,15 @@ class TorchModule(Submodule):
 
     def adopt(self, training: bool, program: Program) -> None:
         self._recorded[training] = program
+        self._note_assignments(program)
+
+    def _note_assignments(self, program: Program) -> None:
         assigned = {call.arguments[0][0] for call in program.calls if call.target == "assignment"}
         for parameter, key in self._first_keys.items():
             parameter.is_sequential |= key in assigned
+
+    def record_from(self, source: Source) -> None:
+        self._source = source
 
     def refuse(self, training: bool, cause: str) -> None:
         setattr(self, "training_refusal" if training else "inference_refusal", cause)
@@ -123,11 +157,37 @@ class TorchModule(Submodule):
         raise ConversionError(f"it can only train, because after eval() {self.inference_refusal}")
 
     def forward(self, x: Activity) -> Activity:
-        program, inputs = self.program_for(self.mode.is_training), self._accepted(x)
-        return self.run(program.suited_to([tensor.shape for tensor in inputs]), inputs, {})
+        training = self.mode.is_training
+        program, inputs = self.program_for(training), self._accepted(x)
+        try:
+            return self.run(program, inputs, {})
+        except UnrecordedShapeError as error:
+            found = self._record_for([present(tensor.shape) for tensor in inputs], training)
+            if isinstance(found, str):
+                error.args = (f"{error.args[0]}; {found}",)
+                raise
+        return self.run(found, inputs, {})
 
     def run(self, program: Program, inputs: list[Tensor], rules: Mapping[str, Any]) -> Activity:
-        return FromTorch(program, self._typed(inputs), _Access(self), rules).run()
+        """Only the recording that is chosen adds guards. Any others that hold compute the same."""
+        *others, last = program.suited_to([present(tensor.shape) for tensor in inputs])
+        for each in others:
+            with contextlib.suppress(UnrecordedShapeError):  # a split has another number of parts
+                return FromTorch(each, self._typed(inputs), _Access(self), rules).run()
+        return FromTorch(last, self._typed(inputs), _Access(self), rules).run()
+
+    def _record_for(self, shapes: list[Shape], training: bool) -> Program | str:
+        """A further recording, which is kept, or else why there is none."""
+        # The trace that is under way must not leak into those of the check.
+        found = contextvars.Context().run(self._source.program_for, self, shapes, training)
+        if isinstance(found, Program):
+            for key, exact in _float64_buffers([found]):
+                exact[...] = dict(_float64_buffers(self._recordings())).get(key, exact)
+            first = self._recorded[training]
+            kept = (*first.alternatives[:_MOST_RECORDINGS], found)
+            self._recorded[training] = replace(first, alternatives=kept)
+            self._note_assignments(found)
+        return found
 
     def _accepted(self, x: Activity) -> list[Tensor]:
         """The tensors of `x` in the order of the example's."""
@@ -169,17 +229,22 @@ class TorchModule(Submodule):
 
     def _keep_digits(self, values: Mapping[str, Any]) -> None:
         """The digits of a float64 buffer that its parameter lacks are in the calls that read it."""
-        programs = [
-            each for first in self._recorded.values() for each in (first, *first.alternatives)
-        ]
-        for call in (call for each in programs for call in each.calls if call.target == "float64"):
-            match call.arguments[0]:
-                case (exact, key) if self._keys[key] in values:
-                    if (
-                        value := dtypes.numeric_array(values[self._keys[key]])
-                    ).dtype == exact.dtype:
-                        exact[...] = value
-                        record_of(self).revise()
+        for key, exact in _float64_buffers(self._recordings()):
+            if self._keys[key] in values:
+                value = dtypes.numeric_array(values[self._keys[key]])
+                if value.dtype == exact.dtype:
+                    exact[...] = value
+                    record_of(self).revise()
+
+    def _recordings(self) -> list[Program]:
+        return [each for first in self._recorded.values() for each in (first, *first.alternatives)]
+
+
+def _float64_buffers(programs: list[Program]) -> Iterator[tuple[str, np.ndarray]]:
+    for call in (call for each in programs for call in each.calls if call.target == "float64"):
+        match call.arguments[0]:
+            case (exact, key):
+                yield key, exact
 
 
 def _named_like(source: Mapping[str, Any], values: dict[str, Any]) -> dict[str, Any]:

@@ -84,3 +84,7 @@ def watching(has_happened: Callable[[], bool]) -> Iterator[list[str]]:
         yield found
     finally:
         sys.settrace(before)
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]

@@ -1,7 +1,7 @@
 """Deciding which of a module's tensors the layer holds, and tying recordings to them."""
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 
@@ -19,12 +19,22 @@ from lamina.ir.parameter import Parameter
 class Linker:
     """The layer holds the persistent tensors, and others that carry values between calls."""
 
-    def __init__(self, state: State, recordings: list[Recording]) -> None:
+    def __init__(
+        self,
+        state: State,
+        recordings: list[Recording],
+        held: Iterable[str] = (),
+        updated: Iterable[str] = (),
+    ) -> None:
+        """`held` and `updated` are the keys that earlier recordings have shown to be so."""
         self.state = state
-        self.updated = {key for each in recordings for key in each.updates}
-        self.held = dict.fromkeys(state.persistent)
+        self.updated = {key for each in recordings for key in each.updates}.union(updated)
+        self.held = dict.fromkeys([*state.persistent, *held])
         while fresh := (self.updated & set(self._keys_read(recordings))) - self.held.keys():
             self.held |= dict.fromkeys(sorted(fresh))
+        inspected = (key for each in recordings for key in each.inspected)
+        self.constants = {*self._keys_read(recordings), *inspected} - self.held.keys()
+        """The keys whose present values the programs rely on."""
 
     def _keys_read(self, recordings: list[Recording]) -> Iterator[str]:
         """The keys that the results depend on, or the updates of those that are held."""

@@ -114,9 +114,20 @@ class Program:
         kept.result = tables.map_leaves(moved.__getitem__, self.result)
         return kept
 
-    def suited_to(self, shapes: Sequence[Shape]) -> "Program":
-        """The recording that holds for inputs of `shapes`, or else this one."""
-        return next((each for each in self.alternatives if each.conditions.hold_for(shapes)), self)
+    def suited_to(self, shapes: Sequence[Shape]) -> list["Program"]:
+        """The recordings whose conditions hold for inputs of `shapes`. Raises if none does."""
+        found = [each for each in (self, *self.alternatives) if each.conditions.hold_for(shapes)]
+        if not found:
+            self.conditions.check(shapes)
+        return found
+
+    def has_calls_of(self, other: "Program") -> bool:
+        def steps(program: Program) -> Any:
+            calls = [(call.target, call.arguments, call.dtype) for call in program.calls]
+            leaves, structure = tables.flatten((calls, program.result))
+            return structure, [x.tobytes() if type(x) is np.ndarray else repr(x) for x in leaves]
+
+        return bool(steps(self) == steps(other))
 
     def graph(self) -> Graph:
         """The calls that the result needs, and those that change the module."""

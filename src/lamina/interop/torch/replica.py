@@ -88,8 +88,7 @@ class Replica:
         rules["bernoulli"] = lambda x, *_, **__: full(x.shape, 1, x.dtype)
         with tracing.tracing(self.layer, self.mode):
             inputs = [Input(x.shape, x.dtype)() for x in arrays]
-            program = self.program.suited_to([x.shape for x in arrays])
-            outputs = tables.leaves(self.layer.run(program, inputs, rules))
+            outputs = tables.leaves(self.layer.run(self.program, inputs, rules))
             held = self.held if with_gradients else {}
             targets = {key: as_tensor(each.parameter) for key, each in held.items() if each.learns}
             graph = backends.prepare(Graph(inputs, (outputs, [*targets.values()]), mode=self.mode))

@@ -48,6 +48,8 @@ class Recording:
     changes_attributes: bool = False
     epsilon: float = 0
     """That of the coarsest floats that it computes with."""
+    fixed: Collection[Axis] = ()
+    """The axes that kept the example's extents."""
 
 
 class Session:
@@ -55,6 +57,7 @@ class Session:
 
     def __init__(self, example: Example, state: State, fixed: Collection[Axis]) -> None:
         self.example, self.module, self.state = example, example.module, state
+        self.fixed = fixed
         self.recorder = recorder = Recorder(self.module, state.keys, example.precision)
         self.inputs = [
             recorder.sizes.fake_input(recorder.fakes, name, x, fixed)
@@ -128,6 +131,7 @@ class Session:
             dict(recorder.inspected),
             bool(changes),
             recorder.epsilon,
+            self.fixed,
         )
 
     def _updates(self, known: Mapping[str, Any]) -> dict[str, tuple[Reference | None, str]]:

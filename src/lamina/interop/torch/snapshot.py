@@ -68,14 +68,17 @@ class Snapshot:
         self.tensors: list[torch.Tensor] = []
         shared = vars(random)["_inst"], vars(np.random.mtrand)["_rand"], torch.default_generator
         waiting: deque[tuple[Any, int]] = deque((each, 0) for each in (*module.modules(), *shared))
-        seen: dict[int, Any] = {}
+        self._seen: dict[int, Any] = {}
         while waiting:
             value, depth = waiting.popleft()
-            if id(value) not in seen:
-                seen[id(value)] = value
+            if id(value) not in self._seen:
+                self._seen[id(value)] = value
                 below = self._visit(value)
                 if depth < _DEPTH and len(below) <= _BULK:
                     waiting += [(x, depth + 1) for x in below if not isinstance(x, _LEAVES)]
+
+    def reaches(self, value: Any) -> bool:
+        return id(value) in self._seen
 
     @property
     def namespaces(self) -> list[dict[str, Any]]:

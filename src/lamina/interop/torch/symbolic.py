@@ -1,7 +1,7 @@
 """Keeping sizes symbolic where PyTorch would fix them at the example's.
 
-It unrolls `nn.RNN`, `nn.LSTM` and `nn.GRU` over time, and `max_pool1d` and `len` take plain
-numbers.
+It unrolls `nn.RNN`, `nn.LSTM` and `nn.GRU` over time, and `max_pool1d`, `len` and the windows
+of pooling take plain numbers.
 """
 
 import contextlib
@@ -20,6 +20,7 @@ from lamina.errors import ConversionError
 from lamina.interop.torch.values import SYMBOLS
 
 _RECURRENCES = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+_POOLS = {f"{kind}_pool{rank}d": rank for kind in ("avg", "max") for rank in (1, 2, 3)}
 
 
 @torch.library.custom_op("lamina::recurrence", mutates_args=())
@@ -62,6 +63,8 @@ class Substitutions(torch.overrides.TorchFunctionMode):
             return x[key].copy_(value) if isinstance(value, Tensor) else x[key].fill_(value)
         if name == "new" and isinstance(arguments[-1], torch.Size):  # symbols would pass for data
             return arguments[0].new_empty(arguments[-1])
+        if name in _POOLS and _is_global(_POOLS[name], *arguments, **(options or {})):
+            return getattr(torch.nn.functional, f"adaptive_{name}")(arguments[0], 1)
         if name == "max_pool1d":
             return _max_pool(*arguments, **(options or {}))
         if name not in _RECURRENCES or function is not getattr(torch, name):
@@ -85,6 +88,27 @@ def _batch_norm(
     """Without the test for a lone sample, which ours makes unless its statistics are frozen."""
     momentum, eps = options["momentum"], options["eps"]
     return torch.batch_norm(x, weight, bias, mean, variance, training, momentum, eps, False)
+
+
+def _is_global(
+    rank: int,
+    x: Any = None,
+    /,
+    kernel_size: Any = None,
+    stride: Any = None,
+    *rest: Any,
+    **more: Any,
+) -> bool:
+    """Whether the window follows the input and covers it, as in `avg_pool2d(x, x.shape[2:])`."""
+    window = list(kernel_size) if isinstance(kernel_size, Sequence) else [kernel_size] * rank
+    defaults = {"padding": 0, "dilation": 1, "ceil_mode": False, "return_indices": False}
+    return (
+        x is not None
+        and any(isinstance(size, SYMBOLS) for size in window)
+        and not rest
+        and more.items() <= defaults.items()
+        and window == list(x.shape[-rank:])
+    )
 
 
 def _max_pool(

@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 
 from lamina import ops
+from lamina.interop.torch.conditions import FUNCTIONS
 from lamina.interop.torch.rules.table import rule
 from lamina.ir.composites import activations
+from lamina.ir.extents import greatest, least, same
 from lamina.ir.primitives.elementwise import apply, as_float, promote
 from lamina.ir.tensor import Tensor
 
@@ -20,11 +22,11 @@ _ON_SYMBOLS: dict[str, Any] = {
     "ceil": math.ceil,
     "trunc": math.trunc,
     "round": round,
-    "sym_sqrt _sym_sqrt": math.sqrt,
-    "sym_float": float,
-    "sym_int": int,
-    "sym_min": min,
-    "sym_max": max,
+    "sym_sqrt _sym_sqrt": FUNCTIONS["OpaqueUnaryFn_sqrt"],
+    "sym_float": FUNCTIONS["ToFloat"],
+    "sym_int": math.trunc,
+    "sym_min": least,
+    "sym_max": greatest,
     "sym_sum": sum,
     "sym_not": operator.not_,
     "sym_ite": lambda condition, chosen, otherwise: chosen if condition else otherwise,
@@ -68,7 +70,7 @@ rule("einsum")(lambda formula, operands, path: np.einsum(formula, *operands))
 
 
 def _scaled(x: Any, factor: float) -> Any:
-    return x if factor == 1 else x * factor
+    return x if same(factor, 1) else x * factor
 
 
 rule("add.*")(lambda a, b, alpha=1: a + _scaled(b, alpha))

@@ -8,6 +8,7 @@ import numpy as np
 from lamina import ops
 from lamina.interop.torch.rules.table import rule
 from lamina.ir.composites.surrogates import with_gradient
+from lamina.ir.extents import greatest, same
 from lamina.ir.primitives.leaves import Iota, as_tensor
 from lamina.ir.primitives.movement import broadcast
 from lamina.ir.recurrence.bodies import arguments_like
@@ -36,9 +37,11 @@ rule("full_like fill.*")(lambda x, value: _full(x.shape, value))
 
 
 @rule("arange.start arange.start_step")
-def _range(start: float, stop: float, step: float = 1) -> Any:
-    positions = Iota((max(math.ceil((stop - start) / step), 0),))()
-    return positions if (start, step) == (0, 1) else positions * step + start
+def _range(start: Any, stop: Any, step: Any = 1) -> Any:
+    is_whole = all(isinstance(number, int) for number in (start, stop, step))
+    count = -((start - stop) // step) if is_whole else math.ceil((stop - start) / step)
+    positions = Iota((greatest(count, 0),))()
+    return positions if same((start, step), (0, 1)) else positions * step + start
 
 
 rule("arange")(lambda stop: _range(0, stop))

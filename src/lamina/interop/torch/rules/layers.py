@@ -9,6 +9,7 @@ from lamina.interop.torch.rules.table import require, rule
 from lamina.ir.composites.attention import attend
 from lamina.ir.composites.basic import Embedding
 from lamina.ir.composites.normalization import Standardize, affine, moments
+from lamina.ir.extents import greatest
 from lamina.ir.primitives.movement import full
 from lamina.ir.tensor import Tensor
 
@@ -60,7 +61,7 @@ def _running_statistic(
         return running
     mean, variance = moments(ops.stop_gradient(x), (0, *range(2, x.ndim))[per_sample:])
     count = x.size // mean.size
-    observed = variance * (count / max(count - 1, 1)) if is_variance else mean
+    observed = variance * (count / greatest(count - 1, 1)) if is_variance else mean
     return running * (1 - momentum) + observed.mean(0).reshape(running.shape) * momentum
 
 

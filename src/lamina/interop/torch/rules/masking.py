@@ -39,7 +39,7 @@ class Selection:
         if not isinstance(operand, Tensor):
             return operand
         split = max(operand.ndim - self.trailing, 0)
-        if not set(operand.shape[:split]) <= {1}:
+        if any(extent != 1 for extent in operand.shape[:split]):
             raise ConversionError(REFUSAL)
         return operand.reshape(operand.shape[split:])
 

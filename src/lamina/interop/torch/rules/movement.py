@@ -6,12 +6,15 @@ from typing import Any
 import numpy as np
 
 from lamina import ops
+from lamina.errors import ShapeError
 from lamina.interop.torch.rules.masking import selection
 from lamina.interop.torch.rules.table import require, rule
 from lamina.ir.functions import shapes
 from lamina.ir.functions.shapes import cut, normalize_axis
 from lamina.ir.functions.subscripts import checked_on_axis
+from lamina.ir.primitives.leaves import Iota
 from lamina.ir.tensor import Tensor
+from lamina.rounding import divide_up
 
 rule("view _unsafe_view reshape")(shapes.reshape)
 rule("view_as reshape_as")(lambda x, model: x.reshape(model.shape))
@@ -30,7 +33,7 @@ rule("repeat_interleave.self_int")(lambda x, count, axis, output_size: np.repeat
 rule("tril")(np.tril)
 rule("triu")(np.triu)
 rule("diagonal")(np.diagonal)
-rule("select.int")(lambda x, axis, index: x.take(index, axis))
+rule("select.int")(lambda x, axis, at: x[(*[slice(None)] * normalize_axis(axis, x.shape), at)])
 rule("index_select")(lambda x, axis, index: x.take(index.ravel(), axis))
 rule("unbind.int")(lambda x, axis: list(shapes.moveaxis(x, axis, 0)))
 
@@ -73,19 +76,23 @@ def _slice(x: Tensor, axis: int, start: int | None, stop: int | None, step: int 
 @rule("split.* split_with_sizes")
 def _split(x: Tensor, sizes: Any, axis: int) -> list[Tensor]:
     if isinstance(sizes, int):
-        return shapes.array_split(x, range(sizes, x.shape[axis], sizes), axis)
-    require(sum(sizes) == x.shape[axis], f"splitting shape {x.shape} into {sizes}")
+        count = divide_up(x.shape[axis], sizes)
+        return shapes.array_split(x, [part * sizes for part in range(1, count)], axis)
+    if sum(sizes) != x.shape[axis]:
+        require(False, f"splitting shape {x.shape} into {sizes}")
     return shapes.array_split(x, list(itertools.accumulate(sizes[:-1])), axis)
 
 
-rule("chunk")(lambda x, count, axis: _split(x, -(-x.shape[axis] // count), axis))
+rule("chunk")(lambda x, count, axis: _split(x, divide_up(x.shape[axis], count), axis))
 
 
 @rule("unfold")
 def _unfold(x: Tensor, axis: int, size: int, step: int) -> Tensor:
     axis = normalize_axis(axis, x.shape)
-    starts = np.arange(0, x.shape[axis] - size + 1, step)
-    return shapes.moveaxis(x.take(starts[:, None] + np.arange(size), axis), axis + 1, -1)
+    if size > x.shape[axis]:
+        raise ShapeError(f"a window of {size} does not fit axis {axis} of shape {x.shape}")
+    starts = Iota(((x.shape[axis] - size) // step + 1, 1))() * step
+    return shapes.moveaxis(x.take(starts + Iota((size,))(), axis), axis + 1, -1)
 
 
 @rule("index.Tensor _unsafe_index.Tensor")
@@ -117,9 +124,9 @@ def _pad(x: Tensor, widths: list[int], mode: str, value: float | None = None) ->
     for axis, before, after in zip(
         reversed(range(x.ndim)), widths[::2], widths[1::2], strict=False
     ):
-        require(mode == "constant" or min(before, after) >= 0, f"negative {mode} padding")
-        x = cut(x, axis, max(-before, 0), min(after, 0) or None)
-        pairs[axis] = max(before, 0), max(after, 0)
+        require(mode == "constant" or (before >= 0 and after >= 0), f"negative {mode} padding")
+        x = cut(x, axis, -before if before < 0 else None, after if after < 0 else None)
+        pairs[axis] = 0 if before < 0 else before, 0 if after < 0 else after
     return np.pad(x, pairs, _PADDING[mode], constant_values=value or 0)  # type: ignore[call-overload]
 
 

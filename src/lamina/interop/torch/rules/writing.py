@@ -47,11 +47,11 @@ def _scattered(rows: Tensor, table: Tensor, positions: Tensor, *, add: bool) -> 
 
     def summed(terms: Tensor) -> Any:
         wide = terms if terms.dtype.kind == "f" else cast(terms, dtypes.INT)
-        return cast(ScatterAdd(len(table))(wide, positions), rows.dtype)
+        return cast(ScatterAdd(table.shape[0])(wide, positions), rows.dtype)
 
     if add or positions.size < 2:
         return summed(rows)
-    is_last = FirstEqual(len(table))(positions.ravel()[::-1]) == Iota((positions.size,))()
+    is_last = FirstEqual(table.shape[0])(positions.ravel()[::-1]) == Iota((positions.size,))()
     is_last = is_last[::-1].reshape(positions.shape + (1,) * (table.ndim - 1))
     return StraightThrough()(summed(where(is_last, rows, full((), 0, rows.dtype))), summed(rows))
 
