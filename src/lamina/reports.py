@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lamina import backends
-from lamina.backends import cpu
 from lamina.backends.cpu.execute.plan import Plan
+from lamina.backends.families import Measuring
 from lamina.ir import dtypes
 from lamina.ir.context import Mode, Origin, Phase
-from lamina.ir.extents import Scope, present
+from lamina.ir.extents import Scope
 from lamina.ir.graph import Graph
 from lamina.ir.options import whole
 from lamina.ir.primitives.effects import Assign
@@ -99,7 +99,7 @@ def explain(model: Layer, x: Activity, backward: bool = False) -> Explanation:
     plan, _ = _compiled(model, x, backward)
     return Explanation(
         [
-            Kernel(entry.description, entry.origins, present(entry.flops * entry.repeats))
+            Kernel(entry.description, entry.origins, plan.at(entry.flops) * plan.at(entry.repeats))
             for entry in plan.entries
         ],
         sum(held.parameter.storage.nbytes for held in held_parameters(model).values()),
@@ -137,7 +137,7 @@ def timed(plan: Plan, given: Sequence[np.ndarray], repeats: int) -> list[Kernel]
         Kernel(
             entry.description,
             entry.origins,
-            present(entry.flops * entry.repeats),
+            plan.at(entry.flops) * plan.at(entry.repeats),
             int(statistics.median(times)),
         )
         for entry, *times in zip(plan.entries, *runs, strict=True)
@@ -158,14 +158,16 @@ def _compiled(model: Layer, x: Activity, backward: bool) -> tuple[Plan, list[np.
         with Scope() as scope:
             x = structure.fill(tracing.examples(scope, arrays, is_symbolic))
             if backward:
-                return _plan(forward_backward_graph(model, x["x"], x["y"], mode), arrays)
-            return _plan(backends.prepare(tracing.trace(model, x, mode)), arrays)
+                return _plan(forward_backward_graph(model, x["x"], x["y"], mode), scope, arrays)
+            return _plan(backends.prepare(tracing.trace(model, x, mode)), scope, arrays)
 
     return tracing.with_symbols(make)
 
 
-def _plan(graph: Graph, arrays: list[np.ndarray]) -> tuple[Plan, list[np.ndarray]]:
+def _plan(graph: Graph, scope: Scope, arrays: list[np.ndarray]) -> tuple[Plan, list[np.ndarray]]:
     checks = [effect for effect in graph.effects if not isinstance(effect.node.operator, Assign)]
     graph, noisy = backends.primitive_form(Graph(graph.inputs, graph.outputs, checks, graph.mode))
-    key = [np.zeros((), dtypes.INT)] if noisy else []
-    return cpu.compile_graph(graph, backends.Workspace()), arrays + key
+    arrays = arrays + [np.zeros((), dtypes.INT)] * noisy
+    plan = backends.native_plan(graph, backends.Workspace())
+    found = backends.Family(scope, plan).executable(scope.given)
+    return found.plan(*arrays) if isinstance(found, Measuring) else plan, arrays

@@ -93,9 +93,16 @@ def compile_graph(graph: Graph, backend: str, workspace: Workspace) -> Executabl
 
     executable: Executable = interpret
     if backend == "cpu" and not debugging.get():
-        executable = plan = cpu.compile_graph(graph, workspace)
-        plan.access, plan.counter = access, _counter(graph, workspace)
+        executable = plan = native_plan(graph, workspace)
+        plan.access = access
     return Noisy(executable) if noisy else executable
+
+
+def native_plan(graph: Graph, workspace: Workspace) -> Plan:
+    """The plan for a graph in its `primitive_form`."""
+    plan = cpu.compile_graph(graph, workspace)
+    plan.counter = _counter(graph, workspace)
+    return plan
 
 
 def _counter(graph: Graph, workspace: Workspace) -> Plan | None:

@@ -42,13 +42,13 @@ class Family:
             return None
         found = first = self._first
         if isinstance(first, Plan) and first.counter and (counting := self._counting(given)):
-            found = _Measuring(first, first.counter.bound(counting), self.binder, given, binding)
+            found = Measuring(first, first.counter.bound(counting), self.binder, given, binding)
         elif isinstance(first, Plan):
             found = first.bound(binding)
         return Noisy(found) if self._is_noisy else found
 
 
-class _Measuring:
+class Measuring:
     """Runs `counter` to learn how many tokens are needed, and then a plan for so many."""
 
     def __init__(
@@ -60,10 +60,13 @@ class _Measuring:
         self._bound: OrderedDict[tuple[int, ...], Plan] = OrderedDict()
 
     def __call__(self, *arrays: np.ndarray) -> list[np.ndarray]:
+        return self.plan(*arrays)(*arrays)
+
+    def plan(self, *arrays: np.ndarray) -> Plan:
         counts = tuple(self._counter(*arrays)[0].tolist())
         if (plan := self._bound.get(counts)) is None:
             binding = (any(counts) and self._binder(self._given, counts)) or self._full
             plan = self._bound[counts] = self._plan.bound(binding)
             if len(self._bound) > KEPT_COUNTS:
                 self._bound.popitem(last=False)
-        return plan(*arrays)
+        return plan

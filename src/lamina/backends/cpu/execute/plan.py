@@ -91,7 +91,7 @@ class Plan:
         workspace: Workspace,
         binding: Binding | None = None,
     ) -> None:
-        values, self._at = binding or Binding(present(tuple(template.unknowns)), present)
+        values, self.at = binding or Binding(present(tuple(template.unknowns)), present)
         self.template, self.prepared, self.workspace = template, prepared, workspace
         self.entries, self.results = template.entries, template.results(values)
         self.arena_bytes, self.guarded = template.arena_bytes(values), template.guarded(values)
@@ -169,18 +169,18 @@ class Plan:
 
     def _evaluate(self, entry: Entry, arena: int) -> None:
         def array(strided: Strided) -> np.ndarray:
-            buffer, offset, dtype = (strided := self._at(strided)).address
+            buffer, offset, dtype = (strided := self.at(strided)).address
             base = ctypes.c_int64.from_address(arena + 8 * buffer.slot).value
             block = ctypes.c_char * (strided.size * dtype.itemsize)
             return np.ndarray(
-                strided.shape, dtype, block.from_address(base + self._at(buffer.offset) + offset)
+                strided.shape, dtype, block.from_address(base + self.at(buffer.offset) + offset)
             )
 
         pause = entry.action
         assert isinstance(pause, Pause) and isinstance(pause.node.operator, Primitive)
         operator = pause.node.operator
         if isinstance(operator, Require):
-            operator = dataclasses.replace(operator, message=self._at(operator.message))
+            operator = dataclasses.replace(operator, message=self.at(operator.message))
         with located(pause.node.origin.label):
             result = operator.evaluate(*pause.node.arguments([*map(array, pause.inputs)]))
             for output, value in zip(pause.outputs, conformed(result, pause.node), strict=True):
