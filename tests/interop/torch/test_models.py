@@ -99,6 +99,14 @@ def test_text_encoders_on_padded_batches(kind, options, backend):
         model(tokens(17), backend=backend)
 
 
+def test_a_classifier_with_dropout_is_imported_on_a_padded_batch():
+    config = transformers.DistilBertConfig(**TEXT, hidden_dim=12)
+    module = transformers.DistilBertForSequenceClassification(config)
+    model = lm.from_torch(module, **tokens(5, 2))
+    assert not model.training_refusal
+    assert_predicts(model, module, **tokens(3, 7), backend="numpy")
+
+
 @pytest.mark.parametrize(
     ("kind", "options"),
     [

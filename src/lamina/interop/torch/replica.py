@@ -11,7 +11,7 @@ from lamina.backends.numpy import NumpyInterpreter
 from lamina.interop.torch.layer import TorchModule
 from lamina.interop.torch.program import Program
 from lamina.interop.torch.rules.noise import random_rules
-from lamina.ir import passes
+from lamina.ir import passes, pipeline
 from lamina.ir.autodiff import gradients
 from lamina.ir.composites.noise import Noise
 from lamina.ir.context import Mode
@@ -28,6 +28,8 @@ from lamina.nn.record import held_parameters
 
 _FINGERPRINT = 4099
 """A prime, so that no axis of a tensor falls into step with it."""
+_PASSES = tuple(each for each in backends.BEFORE_AUTODIFF if each.name != "skip-padding")
+"""That pass takes noise apart, after which dropout could not be made to keep everything."""
 
 
 def pattern(shape: Sequence[int], seed: int = 0) -> np.ndarray:
@@ -91,8 +93,8 @@ class Replica:
             outputs = tables.leaves(self.layer.run(self.program, inputs, rules))
             held = self.held if with_gradients else {}
             targets = {key: as_tensor(each.parameter) for key, each in held.items() if each.learns}
-            graph = backends.prepare(Graph(inputs, (outputs, [*targets.values()]), mode=self.mode))
-            graph = graph.rewrite(_keeping_everything)
+            graph = Graph(inputs, (outputs, [*targets.values()]), mode=self.mode)
+            graph = pipeline.run(_PASSES, graph).rewrite(_keeping_everything)
             outputs, sources = graph.result
             names = list(targets)
             if with_gradients:  # preparing replaces the inputs that are float64
