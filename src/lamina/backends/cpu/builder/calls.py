@@ -26,7 +26,7 @@ from lamina.backends.cpu.codegen.language import Pointer, Value, statement
 from lamina.backends.cpu.target import Target
 from lamina.ir.context import Origin
 from lamina.ir.dtypes import FLOAT, INT
-from lamina.ir.extents import SYMBOLIC, by_size_class, deferred, present, simplified
+from lamina.ir.extents import SYMBOLIC, deferred, greatest, is_less, least, present, simplified
 from lamina.ir.graph import Node
 from lamina.rounding import divide_up
 
@@ -62,10 +62,13 @@ def plain_item_count(cycles: float, most: int = MOST_ITEMS) -> int:
 item_count = deferred(plain_item_count)
 
 
-@by_size_class
-def part_count(cycles: float, most: int) -> int:
-    """Into how many partial results to cut a sum. A single one needs no kernel that adds them."""
-    return plain_item_count(cycles, min(MOST_PARTS, most))
+def part_count(cycles: float, most: int, fewest: int = 1) -> int:
+    """Into how many partial results to cut a sum.
+
+    A single one needs no kernel that adds them, so only that choice changes the plan.
+    """
+    parts = least(item_count(cycles, most), MOST_PARTS)
+    return 1 if fewest == 1 and is_less(parts, 2) else greatest(parts, fewest, 2)
 
 
 class Placeholder(str):

@@ -74,7 +74,7 @@ def _recipes(graph: Graph) -> tuple[dict[Tensor, Recipe], set[Tensor]]:
 
 def recompute(graph: Graph) -> Graph:
     """Do not keep an activation that is a cheap function of others which are kept anyway."""
-    if not any(_is_backward(y.node) and not is_less(y.size, LARGE) for y in graph.users):
+    if not any(map(_is_backward, graph.nodes)):
         return graph
     recipes, dropped = _recipes(graph)
     copies: dict[tuple[Tensor, Tensor, bool], Tensor] = {}

@@ -76,7 +76,7 @@ def direct_gradient(
     read = pixels * (depth + outputs // groups)
     affordable = read // (READ_PER_WRITTEN * weights * outputs // groups)
     cycles = pixels * weights * divide_up(outputs, target.lanes) / 2
-    parts = part_count(cycles, affordable)
-    if count and 4 * weights * outputs <= target.level2 // 2:
-        parts = max(parts, 2)  # so that a longer sequence needs no new kernel to add parts
+    # A recurrence with small weights always has parts, so that a longer sequence needs no new plan.
+    fewest = 2 if count and 4 * weights * outputs <= target.level2 // 2 else 1
+    parts = part_count(cycles, affordable, fewest)
     return DirectWeightGradient(windows, groups, parts)(x, cotangent, *count).sum(0)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from lamina.backends.cpu.builder.buffers import ARENA, Strided, runtime
-from lamina.backends.cpu.builder.calls import Builder, plain_item_count
+from lamina.backends.cpu.builder.calls import MOST_PARTS, Builder, plain_item_count
 from lamina.backends.cpu.codegen.control import bundles, counting, even_split, loop, vectors, when
 from lamina.backends.cpu.codegen.language import (
     Index,
@@ -279,7 +279,7 @@ def _whole_axes(lanes: int, axes: list[_Axis], body: str, is_partial: bool) -> t
     if is_partial:
         return rows.extent <= MOST_PARTIALS, is_narrow
     results = math.prod(axis.extent for axis in outer) * columns.extent
-    is_short = not may_exceed(rows.extent, LEAST_FOLDED_ROWS)
+    is_short = not may_exceed(rows.extent, MOST_PARTS)
     return is_short or (
         _suits_one_stage(rows.extent, results) and rows.extent <= LONGEST_RUN
     ), is_narrow
