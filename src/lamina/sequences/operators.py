@@ -5,7 +5,8 @@ has all the steps.
 """
 
 import functools
-from collections.abc import Callable
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable
 from operator import attrgetter
 from typing import Any
 
@@ -21,6 +22,7 @@ from lamina.ir.composites.sequences import (
     SequenceReverse,
 )
 from lamina.ir.dtypes import DType
+from lamina.ir.extents import Scope, pinned, symbols_for
 from lamina.ir.graph import Graph
 from lamina.ir.primitives.leaves import Input, as_tensor
 from lamina.ir.tensor import Spec, Tensor
@@ -30,6 +32,7 @@ from lamina.nn.programs.cache import CAPACITY
 _WORDS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 _spec = attrgetter("shape", "dtype")
 _workspace = backends.Workspace()
+_families = defaultdict[Hashable, deque[backends.Family]](lambda: deque(maxlen=CAPACITY))
 
 
 def sequence_reverse(
@@ -89,16 +92,13 @@ def _compiled(
     kind: type[OverTime], axis: int, debugging: bool, data: Spec, lengths: Spec | None = None
 ) -> Callable[..., np.ndarray]:
     """`debugging` is here for the cache: it decides which back end compiles the graph."""
-    operator, (shape, dtype) = kind(axis), data
+    operator, (shape, dtype), is_filled = kind(axis), data, kind is SequenceMask
     operator.extents(shape)
     # These operators only move elements, so kernels on unsigned words serve every dtype exactly.
     word = _WORDS[min(dtype.itemsize & -dtype.itemsize, 8)]
     zero = np.zeros(dtype.itemsize // word.itemsize, word)
-    inputs = [Input((*shape, len(zero)), word)(), None if lengths is None else Input(*lengths)()]
-    if kind is SequenceMask:
-        inputs.append(Input(zero.shape, word)())
-    graph = backends.prepare(Graph(inputs, operator(*inputs)))
-    executable = backends.compile_graph(graph, "cpu", _workspace)
+    specs = [Spec((*shape, len(zero)), word), lengths and Spec(*lengths)]
+    executable = _executable(operator, debugging, specs + [Spec(zero.shape, word)] * is_filled)
 
     def run(arrays: list[np.ndarray], *values: Any) -> np.ndarray:
         for value in values:
@@ -108,3 +108,22 @@ def _compiled(
         return np.ndarray(words.shape[:-1], dtype, words)
 
     return run
+
+
+def _executable(
+    operator: OverTime, debugging: bool, specs: list[Spec | None]
+) -> backends.Executable:
+    """`operator` for these arguments, from an earlier plan if their shapes are in its family."""
+    families = _families[operator, debugging, *[x and (len(x.shape), x.dtype) for x in specs]]
+    given = [extent for spec in specs if spec for extent in spec.shape]
+    for family in list(families):
+        if found := family.executable(given):
+            return found
+    with Scope() as scope:
+        inputs = [x and Input(symbols_for(scope, x.shape), x.dtype)() for x in specs]
+        if debugging:  # NumPy's interpreter takes only the shapes of its graph
+            pinned(tuple(x.shape for x in inputs if x is not None))
+        graph = backends.prepare(Graph(inputs, operator(*inputs)))
+        executable = backends.compile_graph(graph, "cpu", _workspace)
+        families.append(backends.Family(scope, executable))
+    return executable
