@@ -169,7 +169,7 @@ class _Epoch:
 
 
 def rounded_up(steps: int) -> int:
-    """One of four sizes to an octave, since each new shape of a batch is traced again."""
+    """One of four sizes to an octave, for a model that pins the steps and is traced for each."""
     unit = 1 << max(steps.bit_length() - 3, 2)
     return round_up(steps, unit)
 

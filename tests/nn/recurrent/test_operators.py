@@ -9,6 +9,7 @@ from vectors import assert_same, cases
 import lamina as lm
 from lamina import nn
 from nn.comparison import normal
+from tests.planning import plans_made
 
 FUNCTIONS = {
     "SequenceReverse": lm.sequence_reverse,
@@ -114,6 +115,18 @@ def test_any_rank_and_extent(function, axis, shape):
         expected = row_by_row(function, data, lengths, axis)
         assert_identical(function(data, lengths, axis=axis), expected)
         assert_identical(traced(function, axis=axis)(data, lengths), expected)
+
+
+@EACH_FUNCTION
+def test_one_plan_serves_all_shapes(function):
+    random = np.random.default_rng(0)
+    with plans_made() as made:
+        for shape in [(4, 4, 4), *random.integers(2, 40, (8, 3)).tolist()]:
+            data, lengths = normal(*shape), random.integers(shape[1] + 1, size=shape[0])
+            assert_identical(
+                function(data, lengths, axis=1), row_by_row(function, data, lengths, 1)
+            )
+    assert len(made) <= 1  # another test may have made it
 
 
 def test_length_zero():
