@@ -13,6 +13,7 @@ from lamina.ir import context, dtypes
 from lamina.ir.composites.activations import ELU, Hardswish, LeakyReLU, Mish, Tanh
 from lamina.ir.composites.basic import per_channel
 from lamina.ir.composites.noise import Dropout
+from lamina.ir.extents import text
 from lamina.ir.functions.reductions import argmax
 from lamina.ir.functions.shapes import moveaxis, normalize_axis
 from lamina.ir.functions.subscripts import checked_range, take_along_axis
@@ -107,11 +108,11 @@ def negative_log_likelihood(
     reduction: Reduction,
     ignore_index: int | None = None,
 ) -> Tensor:
-    if logs.ndim < 2 or labels.shape != (len(logs), *logs.shape[2:]):
+    if logs.ndim < 2 or labels.shape != (logs.shape[0], *logs.shape[2:]):
         raise ShapeError(f"labels of shape {labels.shape} do not fit scores of shape {logs.shape}")
     classes, labels = logs.shape[1], cast(labels, dtypes.INT)
     counts = full(labels.shape, 1, dtypes.BOOL) if ignore_index is None else labels != ignore_index
-    labels = checked_range(where(counts, labels, 0), 0, classes, f"{classes} classes")
+    labels = checked_range(where(counts, labels, 0), 0, classes, text("{} classes", classes))
     shares = as_float(counts)
     if weights is not None:
         shares = where(counts, per_channel(weights, classes, "weight")[labels], 0)

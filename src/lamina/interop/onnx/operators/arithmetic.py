@@ -14,6 +14,7 @@ from lamina.interop.onnx.rules import rule
 from lamina.ir import dtypes
 from lamina.ir.composites.activations import ReLU6
 from lamina.ir.composites.basic import Linear
+from lamina.ir.extents import same
 from lamina.ir.functions import arithmetic
 from lamina.ir.functions.einsum import einsum
 from lamina.ir.primitives.elementwise import apply, cast, where
@@ -141,7 +142,7 @@ def gemm(
         raise ShapeError(f"the second factor must be a matrix, but has shape {b.shape}")
     a, weight = a.mT if transA and a.ndim > 1 else a, b if transB else b.T
     c = c if beta else None
-    is_plain = alpha == 1 and (c is None or (beta == 1 and c.shape == weight.shape[:1]))
+    is_plain = alpha == 1 and (c is None or (beta == 1 and same(c.shape, weight.shape[:1])))
     if is_plain and a.dtype == dtypes.FLOAT:
         return Linear()(a, weight, c)
     y = _scaled(a @ weight.T, alpha)

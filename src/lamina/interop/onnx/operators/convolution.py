@@ -14,6 +14,7 @@ from lamina.ir.composites.spatial import (
     SpatialConvolution,
     SpatialFullConvolution,
 )
+from lamina.ir.extents import is_symbolic, same
 from lamina.ir.options import whole
 from lamina.ir.primitives.movement import pad
 from lamina.ir.primitives.windows import Window
@@ -71,9 +72,9 @@ def auto_padded(windows: Sequence[Window], extents: Shape, auto_pad: AutoPad) ->
 
 def padding_option(windows: Sequence[Window], extents: Shape) -> Padding | None:
     """The padding of `windows` as our operators name it, if they can."""
-    if all(window.before == window.after for window in windows):
+    if all(same(w.before, w.after) and not is_symbolic(w.before) for w in windows):
         return tuple(window.before for window in windows)
-    return "same" if list(windows) == auto_padded(windows, extents, "SAME_UPPER") else None
+    return "same" if same(list(windows), auto_padded(windows, extents, "SAME_UPPER")) else None
 
 
 def steps(windows: Sequence[Window]) -> dict[str, Any]:

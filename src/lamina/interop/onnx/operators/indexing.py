@@ -10,6 +10,7 @@ from lamina.interop.onnx.rules import rule
 from lamina.interop.onnx.values import is_known, value_of
 from lamina.ir import dtypes
 from lamina.ir.composites.sequences import widened
+from lamina.ir.extents import is_symbolic
 from lamina.ir.functions.reductions import fold
 from lamina.ir.functions.shapes import expand_dims, normalize_axis
 from lamina.ir.functions.subscripts import checked_on_axis, subscript
@@ -104,13 +105,13 @@ def _scattered(table: Tensor, positions: Tensor, updates: Tensor, reduction: Red
     if not updates.size:
         return table
     positions, updates = positions.ravel(), updates.reshape(positions.size, *table.shape[1:])
-    scatter = ScatterAdd(len(table))
+    scatter = ScatterAdd(table.shape[0])
     if reduction == "none":
-        writers = _last_writers(positions, len(table))
+        writers = _last_writers(positions, table.shape[0])
         return where(widened(writers, table.ndim) < 0, table, Gather()(updates, writers))
     if reduction in _FOLDS:  # rows can only be added in place, so every row looks at every update
         function = _FOLDS[reduction]
-        hits = widened(Iota((len(table),))() == positions[:, None], table.ndim + 1)
+        hits = widened(Iota((table.shape[0],))() == positions[:, None], table.ndim + 1)
         candidates = where(
             hits, updates[:, None], constant(neutral(function, table.dtype), table.dtype)
         )
@@ -123,13 +124,19 @@ def _scattered(table: Tensor, positions: Tensor, updates: Tensor, reduction: Red
     return apply("divide" if wide.kind == "f" else "floor_divide", totals, counts)
 
 
+def _digits(count: int) -> int:
+    """How many bits the numbers below `count` need. If it varies, whole bytes, by a guard."""
+    step = 8 if is_symbolic(count) else 1
+    return next(bits for bits in range(0, 65, step) if count <= 1 << bits)
+
+
 def _last_writers(positions: Tensor, count: int) -> Any:
     """For each of `count` rows, the last update that names it, or -1.
 
     From the highest bit of their numbers down, updates drop out if a rival has a bit they lack.
     """
     numbers, alive = Iota(positions.shape)(), full(positions.shape, 1, dtypes.BOOL)
-    for bit in reversed(range((positions.size - 1).bit_length())):
+    for bit in reversed(range(_digits(positions.size))):
         has_bit = alive & ((numbers & (1 << bit)) != 0)
         rivals = Gather()(ScatterAdd(count)(cast(has_bit, dtypes.INT), positions), positions)
         alive = has_bit | (alive & (rivals == 0))
@@ -138,7 +145,7 @@ def _last_writers(positions: Tensor, count: int) -> Any:
 
 @rule("OneHot")
 def one_hot(indices: Tensor, depth: int, values: Tensor, *, axis: int) -> Tensor:
-    depth, (off, on) = whole(int(depth), "depth"), values
+    depth, (off, on) = whole(math.trunc(depth), "depth"), values
     index = expand_dims(cast(indices, dtypes.INT), axis)
     classes = widened(Iota((depth,))(), index.ndim - axis % index.ndim)
     return where(where(index < 0, index + depth, index) == classes, on, off)

@@ -37,7 +37,7 @@ class _Geometry:
     def __init__(self, x: Tensor, auto_pad: AutoPad, ceil_mode: int = 0, **declared: Any) -> None:
         self.extents = x.shape[2:]
         self.padded = auto_padded(declared_windows(x, **declared), self.extents, auto_pad)
-        if any(max(window.before, window.after) >= window.span for window in self.padded):
+        if any(w.before >= w.span or w.after >= w.span for w in self.padded):
             raise ShapeError("the padding leaves windows that see no cell")
         self.rounds_up = bool(ceil_mode) and auto_pad == "NOTSET"
         self.windows = self.padded
@@ -110,7 +110,7 @@ class _Taps:
         is_maximum = (seen == maxima.reshape(*seen.shape[:2], 1)) | isnan(seen)
         tap = first_true(self.real & is_maximum, 2, True)
         within = take_along_axis(broadcast(self._flat(column_major), seen.shape), tap, 2)
-        return (within + Iota((len(seen), 1, 1))() * math.prod(self._extents)).reshape(self.shape)
+        return (within + Iota((seen.shape[0], 1, 1))() * math.prod(self._extents)).reshape(self.shape)
 
 
 def _disputed_divisor(operation: Operation) -> str | None:

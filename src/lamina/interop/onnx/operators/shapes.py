@@ -16,6 +16,7 @@ from lamina.ir.options import whole
 from lamina.ir.primitives import movement
 from lamina.ir.primitives.elementwise import broadcast_shapes, where
 from lamina.ir.primitives.leaves import Iota, as_tensor, constant, scalar_value
+from lamina.ir.primitives.regions import Span
 from lamina.ir.tensor import Tensor
 
 BlockOrder: TypeAlias = Literal["DCR", "CRD"]
@@ -29,7 +30,7 @@ rule("Transpose")(lambda x, *, perm=None: shapes.transpose(x, perm))
 @rule("Concat")
 def concatenate(*parts: Tensor, axis: int) -> Tensor:
     # PyTorch lets an empty vector join tensors of any shape, and its exporter passes that on.
-    return shapes.concatenate([x for x in parts if x.shape != (0,)] or parts, axis)
+    return shapes.concatenate([x for x in parts if x.ndim != 1 or x.size] or parts, axis)
 
 
 @rule("Reshape")
@@ -75,7 +76,7 @@ def split(
     if not split:
         size = -(-extent // count)
         return [cut(x, axis, index * size, (index + 1) * size) for index in range(outputs)]
-    if sum(split) != extent or min(split) < 0:
+    if sum(split) != extent or any(size < 0 for size in split):
         raise ShapeError(f"axis {axis} of shape {x.shape} does not split into {split}")
     return shapes.array_split(x, list(itertools.accumulate(split[:-1])), axis)
 
@@ -105,17 +106,23 @@ def _within(number: int, limit: int) -> int:
     return max(-limit, min(number, limit)) if is_huge else number
 
 
+def _positive(number: int) -> int:
+    return number if number >= 0 else 0
+
+
 def framed(x: Tensor, margins: Sequence[tuple[int, int]], mode: str = "constant") -> Tensor:
     """`x` with `(before, after)` cells around each axis. A negative number takes cells away."""
     shape = tuple(n + before + after for n, (before, after) in zip(x.shape, margins, strict=True))
-    if min(affordable(shape), default=0) < 0:
+    if any(extent < 0 for extent in affordable(shape)):
         raise ShapeError(f"shape {x.shape} cannot lose the cells that pads of {margins} take")
-    widths = [(max(before, 0), max(after, 0)) for before, after in margins]
-    # Zeros go on first, since a cut may reach into them. Other modes copy only what remains.
-    x = patterns.pad(x, widths) if mode == "constant" else x
-    for axis, (before, after) in enumerate(margins):
-        x = cut(x, axis, max(-before, 0), x.shape[axis] + min(after, 0))
-    return x if mode == "constant" else patterns.pad(x, widths, mode)
+    # Signs are guarded, so that what only pads needs no cut.
+    widths = [(_positive(before), _positive(after)) for before, after in margins]
+    starts = [width - before for (width, _), (before, _) in zip(widths, margins, strict=True)]
+    if mode == "constant":  # zeros go on first, since a cut may reach into them
+        return shapes.sliced(patterns.pad(x, widths), tuple(map(Span, starts, shape)))
+    for axis, (start, (_, after)) in enumerate(zip(starts, margins, strict=True)):
+        x = cut(x, axis, start, x.shape[axis] + after - _positive(after))
+    return patterns.pad(x, widths, mode)
 
 
 @rule("Pad")
