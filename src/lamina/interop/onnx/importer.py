@@ -34,6 +34,8 @@ class OnnxImporter(ConvertBase[Tensor]):
     ) -> None:
         self.weight, self.advances = weight, advances
         self.given: dict[Tensor, Tensor] = {}
+        self._afforded: dict[tuple[int, int], int] = {}
+        """The sizes that were checked, by identity, since hashing an extent would pin it."""
 
     def run(self, block: Block, scope: Mapping[str, Tensor]) -> list[Tensor]:
         graph = block.graph()
@@ -78,7 +80,9 @@ class OnnxImporter(ConvertBase[Tensor]):
         if len(results) < count:
             raise FormatError(f"the node names {count} outputs, but gives {len(results)}")
         for y in results[:count]:
-            affordable(y.shape, y.dtype.itemsize)
+            if (key := (id(y.size), y.dtype.itemsize)) not in self._afforded or not y.size:
+                affordable(y.shape, y.dtype.itemsize)
+                self._afforded[key] = y.size
         results = [y if to is None else cast(y, to) for y, to in zip(results, types, strict=False)]
         is_fixed = all(map(is_known, scope.values())) and operation.kind not in ("Dropout", "If")
         return [folded(y) for y in results] if is_fixed else results

@@ -18,7 +18,8 @@ from lamina.ir.composites.normalization import Standardize
 from lamina.ir.extents import same
 from lamina.ir.primitives.elementwise import Elementwise
 from lamina.ir.primitives.leaves import scalar_value
-from lamina.ir.tensor import Tensor
+from lamina.ir.primitives.reduction import Reduce
+from lamina.ir.tensor import Spec, Tensor
 
 _GELU_ARGUMENTS = {
     (Elementwise("erf"), "none"): np.array([0, math.sqrt(0.5)]),
@@ -29,12 +30,15 @@ _GELU_ARGUMENTS = {
 
 @dataclass(frozen=True)
 class Mean(Composite):
-    """The mean over `axes`, which remain. It stays whole so that patterns can see it."""
+    """The mean of floats over `axes`, which remain. It stays whole so that patterns can see it."""
 
     axes: tuple[int, ...]
 
     def expand(self, x: Tensor) -> Tensor:
         return x.mean(self.axes, keepdims=True)
+
+    def infer(self, x: Tensor) -> Spec:
+        return Spec(Reduce("add", self.axes).infer(x).shape, x.dtype)
 
 
 def reassembled(y: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterable, Sequence
 
+import numpy as np
 from onnx import AttributeProto, NodeProto, OperatorSetIdProto, defs
 
 from lamina.errors import DTypeError, FormatError
@@ -64,17 +65,26 @@ def _slots(
     return [declared[min(index, len(declared) - 1)] for index in range(count)]
 
 
-def output_types(operation: Operation, inputs: Sequence[Tensor | None]) -> list[DType | None]:
+def output_types(operation: Operation, inputs: Sequence[Tensor | None]) -> Sequence[DType | None]:
     """The type of each output that follows from the inputs' types. Raises if those are wrong."""
-    schema = defs.get_schema(operation.kind, operation.version)
+    # By name, since NumPy takes None for float64 when it compares types.
+    given = tuple([None if x is None else x.dtype.char for x in inputs])
+    return _output_types(operation.kind, operation.version, given, len(operation.writes))
+
+
+@functools.lru_cache(1024)
+def _output_types(
+    kind: str, version: int, given: tuple[str | None, ...], count: int
+) -> Sequence[DType | None]:
+    schema = defs.get_schema(kind, version)
     bound: dict[str, DType] = {}
-    for slot, x in zip(_slots(schema.inputs, len(inputs)), inputs, strict=True):
-        if x is not None:
-            if _TYPE_NAMES[x.dtype] not in slot.types:
-                raise DTypeError(f"the input {slot.name!r} cannot be of {x.dtype}")
-            if (other := bound.setdefault(slot.type_str, x.dtype)) != x.dtype:
-                raise DTypeError(f"the input {slot.name!r} must be of {other}, not {x.dtype}")
-    return [bound.get(slot.type_str) for slot in _slots(schema.outputs, len(operation.writes))]
+    for slot, name in zip(_slots(schema.inputs, len(given)), given, strict=True):
+        if name is not None:
+            if _TYPE_NAMES[dtype := np.dtype(name)] not in slot.types:
+                raise DTypeError(f"the input {slot.name!r} cannot be of {dtype}")
+            if (other := bound.setdefault(slot.type_str, dtype)) != dtype:
+                raise DTypeError(f"the input {slot.name!r} must be of {other}, not {dtype}")
+    return tuple([bound.get(slot.type_str) for slot in _slots(schema.outputs, count)])
 
 
 def type_sources(operation: Operation) -> list[str | None]:

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from lamina.errors import ArgumentError, ShapeError
-from lamina.ir.extents import as_extent, least, same
+from lamina.ir.extents import as_extent, least, present, same, unify
 from lamina.ir.functions.calls import traces
 from lamina.ir.options import integer, whole
 from lamina.ir.primitives import movement, regions
@@ -70,9 +70,24 @@ def size(x: Tensor, axis: Axes = None) -> int:
 def reshape(x: Tensor, shape: Any) -> Tensor:
     extents = integers(shape)
     known = math.prod(extent for extent in extents if extent != -1)
-    if extents.count(-1) == 1 and known > 0 and x.size % known == 0:
-        extents = tuple(x.size // known if extent == -1 else extent for extent in extents)
+    size = x.size
+    if known > 0 and not same(size % known, 0):
+        size, known = _cancelled(x.shape, extents)
+    if extents.count(-1) == 1 and known > 0 and size % known == 0:
+        extents = tuple(size // known if extent == -1 else extent for extent in extents)
     return movement.reshape(x, extents)
+
+
+def _cancelled(old: Shape, new: Shape) -> tuple[int, int]:
+    """The sizes of both shapes, without a -1 and the outer axes that they share.
+
+    It is for `mask.reshape(len(ids), -1)`: an equation of whole sizes would pin every extent.
+    """
+    left, right = list(old), list(new)
+    for end in (0, -1):
+        while left and right and present(left[end]) == present(right[end]):
+            unify((left.pop(end),), (right.pop(end),))
+    return math.prod(left), math.prod(extent for extent in right if extent != -1)
 
 
 @traces(np.ravel)

@@ -29,11 +29,9 @@ _FOLDS = {"mul": "multiply", "max": "maximum", "min": "minimum"}
 @rule("Gather")
 def gather(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     # Fixed indices are checked now, and a single one is a view.
-    index: Any = value_of(indices) if is_known(indices) else indices
-    if index.ndim == 0 and index is not indices:
-        index = index.item()
-    elif index.dtype == object:
-        index = indices
+    index: Any = indices
+    if is_known(indices) and (indices.ndim == 0 or not is_symbolic(indices.node.operator)):
+        index = value_of(indices)[()]
     return subscript(x, (*[slice(None)] * normalize_axis(axis, x.shape), index))
 
 
