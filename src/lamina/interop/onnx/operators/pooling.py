@@ -110,7 +110,9 @@ class _Taps:
         is_maximum = (seen == maxima.reshape(*seen.shape[:2], 1)) | isnan(seen)
         tap = first_true(self.real & is_maximum, 2, True)
         within = take_along_axis(broadcast(self._flat(column_major), seen.shape), tap, 2)
-        return (within + Iota((seen.shape[0], 1, 1))() * math.prod(self._extents)).reshape(self.shape)
+        return (within + Iota((seen.shape[0], 1, 1))() * math.prod(self._extents)).reshape(
+            self.shape
+        )
 
 
 def _disputed_divisor(operation: Operation) -> str | None:

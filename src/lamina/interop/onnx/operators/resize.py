@@ -1,5 +1,8 @@
 """Resize and Upsample: where in the input each of ONNX's options puts the cells of the result."""
 
+import functools
+import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -8,12 +11,19 @@ import numpy as np
 from lamina.errors import ShapeError
 from lamina.interop.onnx.limits import affordable
 from lamina.interop.onnx.rules import rule
-from lamina.ir.composites.resize import Interpolation, nearest
+from lamina.interop.onnx.values import value_of
+from lamina.ir.composites.resize import (
+    LONGEST_REPEAT,
+    Interpolation,
+    cell_numbers,
+    nearest,
+    repeats,
+    single,
+)
 from lamina.ir.composites.sequences import widened
-from lamina.ir.dtypes import DOUBLE
+from lamina.ir.extents import deferred, greatest, is_symbolic, least, same
 from lamina.ir.functions.shapes import normalize_axes
 from lamina.ir.primitives.elementwise import apply, where
-from lamina.ir.primitives.leaves import as_tensor, constant
 from lamina.ir.tensor import Tensor
 
 Transformation: TypeAlias = Literal[
@@ -33,11 +43,11 @@ LONGEST_AXIS = 1 << 24
 TIE = 1e-6
 """A coordinate this near to the middle between two cells lies on it, as in ONNX Runtime."""
 
-_ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "round_prefer_floor": lambda x: np.ceil(x - 0.5 - TIE),
-    "round_prefer_ceil": lambda x: np.floor(x + 0.5 + TIE),
-    "floor": np.floor,
-    "ceil": np.ceil,
+_ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
+    "round_prefer_floor": lambda x: apply("ceil", x - 0.5 - TIE),
+    "round_prefer_ceil": lambda x: apply("floor", x + 0.5 + TIE),
+    "floor": lambda x: apply("floor", x),
+    "ceil": lambda x: apply("ceil", x),
 }
 
 
@@ -47,52 +57,93 @@ class _Stretch(NamedTuple):
     extent: int
     size: int
     scale: float
-    start: float
-    end: float
+    start: float = 0
+    end: float = 1
 
-    def sources(self, transformation: Transformation) -> Any:
-        """Where in the input each cell of the result lies.
+    def sources(self, transformation: Transformation) -> Tensor:
+        """Where in the input each cell of the result lies."""
+        sources = self._transformed(transformation)
+        if self[3:] != (0, 1) or not (is_symbolic(self.scale) or self.scale == 1):
+            return sources
+        # An axis that happens to keep its extent stays as it is, whatever the transformation.
+        stays = (single(self.size) == self.extent) & (single(self.scale) == 1)
+        return where(stays, cell_numbers(self.size), sources)
 
-        Each step rounds to float32 as ONNX Runtime's does, since the last bit may pick the cell.
-        """
-        extent, size, scale, start, end = np.array(self, np.float32)
-        cells, last = np.arange(self.size, dtype=np.float32), extent - 1
-        centres = (cells + 0.5) / scale
+    def _transformed(self, transformation: Transformation) -> Tensor:
+        """Each step rounds to float32 as ONNX Runtime's does: the last bit may pick the cell."""
+        extent, size, scale, start, end = map(single, self)
+        cells, last, gaps = cell_numbers(self.size), single(extent - 1), greatest(self.size - 1, 1)
+        centres = single(single(cells + 0.5) / scale)
         match transformation:
             case "half_pixel_symmetric":
-                offset = extent / 2 * (1 - size / (scale * extent))
-                return (offset + (cells.astype(np.float64) + 0.5) / scale - 0.5).astype(np.float32)
+                offset = single(extent / 2 * single(1 - single(size / single(scale * extent))))
+                return single(offset + (cells + 0.5) / scale - 0.5)
             case "pytorch_half_pixel":
-                return (centres - 0.5) * (size > 1)
+                return where(size > 1, single(centres - 0.5), 0)
             case "tf_half_pixel_for_nn":
                 return centres
             case "align_corners":
-                return cells * last / max(size - 1, 1)
+                return single(single(cells * last) / gaps)
             case "asymmetric":
-                return cells / scale
-            case "tf_crop_and_resize" if size > 1:
-                return start * last + cells * (end - start) * last / (size - 1)
+                return single(cells / scale)
             case "tf_crop_and_resize":
-                return cells + (start + end) / 2 * last
-        return centres - 0.5
+                steps = single(single(single(cells * single(end - start)) * last) / gaps)
+                middle = single(start + end) / 2 * last
+                return single(where(size > 1, single(start * last) + steps, middle))
+        return single(centres - 0.5)
+
+    def nearest(self, x: Tensor, axis: int, transformation: Transformation, rounding: str) -> Any:
+        times = repeats(self.extent, self.size)
+        if (
+            times
+            and same(self.scale, times)
+            and _is_repetition(times, transformation, rounding)
+            and self.size <= LONGEST_REPEAT
+        ):
+            return x.repeat(times, axis)
+        return nearest(x, axis, _ROUNDINGS[rounding](self.sources(transformation)))
+
+
+@functools.lru_cache(256)
+def _is_repetition(times: int, transformation: Transformation, rounding: str) -> bool:
+    """Whether a whole scale just repeats each cell, in up to `LONGEST_REPEAT` cells."""
+    if transformation in ("align_corners", "tf_crop_and_resize"):  # which depend on the extent
+        return False
+    extent = LONGEST_REPEAT // times
+    sources = _Stretch(extent, extent * times, times).sources(transformation)
+    return np.array_equal(value_of(_ROUNDINGS[rounding](sources)), np.arange(extent).repeat(times))
+
+
+@deferred
+def _rounded(number: float) -> float:
+    return float(np.float32(number))
+
+
+def _scaled(extent: int, scale: float) -> int:
+    """In float32, where 0.7 times 10 is 7. In integers if that is the same, for simpler shapes."""
+    numerator, denominator = (scale, 1) if isinstance(scale, int) else (math.inf, 1)
+    if type(scale) is float:
+        numerator, denominator = scale.as_integer_ratio()
+    if numerator <= 1024 and extent * numerator <= LONGEST_AXIS:
+        return extent * int(numerator) // denominator
+    return math.floor(_rounded(scale * extent))
 
 
 def _sizes(
     extents: Sequence[int], scales: list[float] | None, sizes: list[int] | None, policy: str
 ) -> tuple[list[float], list[int]]:
     """The scales and the sizes, from whichever were given."""
-    given = scales or sizes or []
-    if bool(scales) == bool(sizes) or len(given) != len(extents) or min(*given, *extents) <= 0:
+    given: list[Any] = scales or sizes or []
+    is_positive = all(number > 0 for number in (*given, *extents))
+    if bool(scales) == bool(sizes) or len(given) != len(extents) or not is_positive:
         raise ShapeError(f"expected positive scales or sizes for the extents {list(extents)}")
-    if scales:  # in float32, where 0.7 times 10 is 7
-        return scales, [
-            int(np.float32(scale * n)) for scale, n in zip(scales, extents, strict=True)
-        ]
-    ratios = np.array(given, np.float32) / np.array(extents, np.float32)
+    if scales or not sizes:
+        return given, list(map(_scaled, extents, given))
+    ratios = [repeats(n, size) or size / n for n, size in zip(extents, sizes, strict=True)]
     if policy == "stretch":
-        return ratios.tolist(), list(map(int, given))
-    scale = ratios.min() if policy == "not_larger" else ratios.max()
-    return [float(scale)] * len(extents), [int(float(scale * n) + 0.5) for n in extents]
+        return ratios, sizes
+    scale = _rounded((least if policy == "not_larger" else greatest)(*ratios))
+    return [scale] * len(extents), [math.floor(_rounded(scale * n) + 0.5) for n in extents]
 
 
 @rule("Resize")
@@ -119,7 +170,7 @@ def resize(
     extents = [x.shape[axis] for axis in chosen]
     scales, sizes = _sizes(extents, scales, sizes, keep_aspect_ratio_policy)
     bounds = roi if crops and roi else [0.0] * len(chosen) + [1.0] * len(chosen)
-    if max(affordable(tuple(sizes), 1)) > LONGEST_AXIS:
+    if any(size > LONGEST_AXIS for size in affordable(tuple(sizes), 1)):
         raise ShapeError(f"an axis may be resized to {LONGEST_AXIS} cells, not to {max(sizes)}")
     if len(bounds) != 2 * len(chosen):
         raise ShapeError(f"{bounds} is not a start and an end for each of the axes {chosen}")
@@ -127,23 +178,21 @@ def resize(
 
     y, stretches = x, map(_Stretch, extents, sizes, scales, bounds, bounds[len(chosen) :])
     for axis, stretch in zip(chosen, stretches, strict=True):
-        if stretch == (stretch.size, stretch.extent, 1, 0, 1):
+        # Samples and channels are hardly ever resized, so a guard may say that they are not.
+        is_equal = operator.eq if axis < 2 < x.ndim else same
+        if is_equal(stretch.size, stretch.extent) and is_equal(stretch[2:], (1, 0, 1)):
             continue
-        sources = stretch.sources(coordinate_transformation_mode).astype(np.float64)
+        sources = stretch.sources(coordinate_transformation_mode)
         if mode == "nearest":
             rounding = nearest_mode or ("ceil" if stretch.scale < 1 else "floor")
-            cells = _ROUNDINGS[rounding](sources).clip(0, stretch.extent - 1)
-            times = stretch.size // stretch.extent
-            is_repeat = np.array_equal(cells, np.arange(stretch.extent).repeat(times))
-            y = y.repeat(times, axis) if is_repeat else nearest(y, axis, constant(cells, DOUBLE))
+            y = stretch.nearest(y, axis, coordinate_transformation_mode, rounding)
         else:
-            squeeze = min(stretch.scale, 1) if antialias else 1
+            squeeze = least(_rounded(stretch.scale), 1.0) if antialias else 1
             interpolation = Interpolation(cubic, squeeze, bool(exclude_outside))
-            affordable((2 * interpolation.reach, len(sources), y.size // y.shape[axis]))
-            # Antialiasing may need many taps.
-            y = interpolation(y, axis, constant(sources, DOUBLE), unroll=False)
+            affordable((2 * interpolation.reach, stretch.size, y.size // y.shape[axis]))
+            y = interpolation(y, axis, sources, unroll=False)  # antialiasing may need many taps
         if crops:
-            outside = as_tensor((sources < 0) | (sources > stretch.extent - 1))
+            outside = (sources < 0) | (sources > stretch.extent - 1)
             y = where(widened(outside, y.ndim - axis), extrapolation_value, y)
     if y.dtype == x.dtype or x.dtype.kind not in "iu":
         return y
