@@ -10,7 +10,7 @@ import numpy as np
 
 from lamina.errors import ShapeError, TraceError
 from lamina.ir.dtypes import DType
-from lamina.ir.extents import Extent, simplified
+from lamina.ir.extents import Extent, once_per_shape, simplified
 
 if TYPE_CHECKING:
     from lamina.ir.graph import Node
@@ -71,6 +71,21 @@ class Spec(NamedTuple):
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
 
 
+def _checked_size(shape: Shape) -> int:
+    if len(shape) > HIGHEST_RANK:
+        raise ShapeError(f"a tensor has {len(shape)} axes, and the limit is {HIGHEST_RANK}")
+    if ((size := math.prod(shape)) or math.prod(filter(None, shape))) > MOST_ELEMENTS:
+        raise ShapeError(f"a tensor of shape {shape} is beyond any machine's memory")
+    return size
+
+
+@once_per_shape
+def _simplest_form(shape: Shape) -> tuple[Shape, int]:
+    # An empty tensor has a plain 0 in its shape, so that passes need no guard to find it.
+    shape = simplified(tuple([extent or 0 for extent in shape]))
+    return shape, simplified(_checked_size(shape))
+
+
 class Tensor:
     """One result of a node. It has a shape and a dtype, but no values until the graph runs."""
 
@@ -83,15 +98,10 @@ class Tensor:
         if type(spec) is Tensor:  # a copy by a pass, checked already
             self.size: int = spec.size
             return
-        self.size = math.prod(self.shape)
         if Extent in map(type, self.shape):
-            # An empty tensor has a plain 0 in its shape, so that passes need no guard to find it.
-            self.shape = simplified(tuple([extent or 0 for extent in self.shape]))
-            self.size = simplified(self.size)
-        if len(self.shape) > HIGHEST_RANK:
-            raise ShapeError(f"a tensor has {self.ndim} axes, and the limit is {HIGHEST_RANK}")
-        if (self.size or math.prod(filter(None, self.shape))) > MOST_ELEMENTS:
-            raise ShapeError(f"a tensor of shape {self.shape} is beyond any machine's memory")
+            self.shape, self.size = _simplest_form(self.shape)
+        else:
+            self.size = _checked_size(self.shape)
 
     @property
     def spec(self) -> Spec:

@@ -15,7 +15,7 @@ from lamina.ir.primitives.elementwise import apply, as_float, cast, narrowed
 from lamina.ir.primitives.leaves import Read
 from lamina.ir.primitives.movement import Concatenate, Slice, broadcast, full
 from lamina.ir.primitives.regions import Span, along
-from lamina.ir.tensor import Tensor
+from lamina.ir.tensor import Spec, Tensor
 
 
 class Grouping(NamedTuple):
@@ -88,6 +88,10 @@ class Standardize(Composite):
 
     def expand(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
         return affine(self._standardized(x)[0], weight, bias)
+
+    def infer(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Spec:
+        """Without expanding, since a transformer has many."""
+        return affine(cast(x, dtypes.FLOAT), weight, bias).spec
 
     def gradient(
         self, cotangent: Tensor, y: Tensor, x: Tensor, weight: Tensor | None, bias: Tensor | None

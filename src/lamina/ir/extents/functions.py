@@ -147,6 +147,23 @@ def deferred(function: Function) -> Function:
     return cast(Function, recorded)
 
 
+def once_per_shape(function: Function) -> Function:
+    """Keep what `function` gives for a shape that holds an `Extent`, until a guard equates two."""
+
+    @functools.wraps(function)
+    def remembered(shape: tuple[Any, ...]) -> Any:
+        key: list[Any] = [function]
+        for extent in shape:
+            if type(extent) is Extent:
+                scope, extent = extent.scope, (id(extent),)
+            key.append(extent)
+        if (known := scope.memo.get(found := tuple(key))) is None:
+            known = scope.memo[found] = function(shape), shape  # which keeps the ids taken
+        return known[0]
+
+    return cast(Function, remembered)
+
+
 def text(template: str, *values: Any) -> str:
     """`template.format(*values)`, for a message that names extents and is needed only later."""
     return cast(str, call(str.format, template, *values))

@@ -182,7 +182,7 @@ def resize(
         is_equal = operator.eq if axis < 2 < x.ndim else same
         if is_equal(stretch.size, stretch.extent) and is_equal(stretch[2:], (1, 0, 1)):
             continue
-        sources = stretch.sources(coordinate_transformation_mode)
+        sources = functools.partial(stretch.sources, coordinate_transformation_mode)
         if mode == "nearest":
             rounding = nearest_mode or ("ceil" if stretch.scale < 1 else "floor")
             y = stretch.nearest(y, axis, coordinate_transformation_mode, rounding)
@@ -190,9 +190,9 @@ def resize(
             squeeze = least(_rounded(stretch.scale), 1.0) if antialias else 1
             interpolation = Interpolation(cubic, squeeze, bool(exclude_outside))
             affordable((2 * interpolation.reach, stretch.size, y.size // y.shape[axis]))
-            y = interpolation(y, axis, sources, unroll=False)  # antialiasing may need many taps
+            y = interpolation(y, axis, sources(), unroll=False)  # antialiasing may need many taps
         if crops:
-            outside = (sources < 0) | (sources > stretch.extent - 1)
+            outside = (sources() < 0) | (sources() > stretch.extent - 1)
             y = where(widened(outside, y.ndim - axis), extrapolation_value, y)
     if y.dtype == x.dtype or x.dtype.kind not in "iu":
         return y
