@@ -1,16 +1,26 @@
-"""Random models and their inputs. A structure's number and a size's number decide everything."""
+"""Random models and their inputs. A graph's number decides everything."""
 
+import math
 from random import Random
 
 import numpy as np
 
+import lamina as lm
 from lamina import nn
 from lamina.errors import ShapeError
+from lamina.ir.extents import Scope, symbols_for
+from lamina.nn.tracing import Example
 
 from . import moves
 from .moves import EXTENTS, LARGEST, MOVES, Draft
 
 SPECIALS = (np.nan, np.inf, -np.inf, 0.0, -0.0)
+PRIMES = (2, 3, 5, 7, 11, 13, 17, 23, 31, 37, 61)
+POWERS = tuple(2**n for n in range(1, 17))
+"""Each is the last extent of a size class. The elementwise loops' thresholds are among them."""
+REHEARSED = (3, 13, 11, 7)
+"""The free extents at which a graph's moves are chosen."""
+ATTEMPTS = 4
 
 
 def _as_float32(y):
@@ -26,54 +36,128 @@ class RandomModel(nn.Layer):
         self.kind = random.choices(list(MOVES), [4, 4, 2])[0]
         self.data_format = random.choice(["NCHW", "NCHW", "NHWC"])
         self.channel_axis = 1 if self.data_format == "NCHW" else 3
-        options, count = MOVES[self.kind], random.choice([1, 2, 3, 4, 5, 6, 8, 12])
-        count = count if self.kind == "tensors" else -(-count // 2)
-        self.moves = random.choices(list(options), list(options.values()), k=count)
+        self.may_pin = random.random() < 0.2
+        self.axes = self._axes(random)
+        """The input's shape. A free extent is given as a range of its usual values."""
         self.spares = moves.spares(random)
+        count = random.choice([1, 2, 3, 4, 5, 6, 8, 12])
+        self.count = count if self.kind == "tensors" else -(-count // 2)
+        self.moves, self.answers, self.is_rehearsing = [], {}, True
+        with Scope() as scope:
+            lm.trace(self, self._symbols(scope), lm.Mode.TRAINING)
+        self.is_rehearsing = False
+
+    def _axes(self, random):
+        if self.kind == "images":
+            axes = [range(6), range(24), range(24)]
+            axes.insert(self.channel_axis, random.choice([*EXTENTS, 1, 3, 3, 3]))
+            return axes
+        if self.kind == "sequences":
+            return [range(random.choice([6, 6, 18, 34])), range(18), random.choice(EXTENTS)]
+        rank = random.choice([0, 1, 1, 2, 2, 2, 2, 2, 3, 3, 3, 3, 4, 4])
+        axes = [range(66 if rank < 3 else 18)] * rank
+        return [*axes[1:], random.choice(EXTENTS)] if rank and random.random() < 0.6 else axes
+
+    def _symbols(self, scope):
+        """Inputs whose free extents alone are symbols, so that moves can tell them apart."""
+        free = iter(symbols_for(scope, REHEARSED))
+        shapes = self._shapes([next(free) if type(n) is range else n for n in self.axes], 5)
+        return {
+            name: Example(np.zeros((), np.float32 if name in ("x", "other") else int), shape)
+            for name, shape in shapes.items()
+        }
+
+    def _shapes(self, shape, positions):
+        random = Random(f"other {self.structure}")
+        return {
+            "x": tuple(shape),
+            "other": tuple(1 if random.random() < 0.3 else extent for extent in shape),
+            "whole": tuple(shape),
+            "positions": (positions,),
+            "lengths": (70,),
+        }
 
     def forward(self, inputs):
         draft = Draft(self, inputs)
-        for number, move in enumerate(self.moves):
-            draft.begin(f"{self.structure}_{number}")
-            try:
-                made = move(draft, draft.pick())
-            except ShapeError:  # such as a window that does not fit this size
-                continue
-            made = made if isinstance(made, list) else [made]
-            draft.pool += [_as_float32(y) for y in made if y.size <= LARGEST]
+        if self.is_rehearsing:
+            self._choose_moves(draft)
+        else:
+            for name, move, count in self.moves:
+                # Where a move fails, its operand stands in, so that the pool keeps its order.
+                x, made = _made(draft, name, move)
+                draft.pool += [*made, *[x] * count][:count]
         draft.begin(f"{self.structure}_results")
         return [draft.pool[-1], *[draft.pick() for _ in range(draft.choose(0, 0, 1, 2))]]
 
-    def describe(self):
-        return f"{self.data_format}: {', '.join(move.__name__ for move in self.moves)}"
+    def _choose_moves(self, draft):
+        random, options = Random(f"moves {self.structure}"), MOVES[self.kind]
+        for number in range(ATTEMPTS * self.count):
+            (move,) = random.choices(list(options), list(options.values()))
+            if made := _made(draft, name := f"{self.structure}_{number}", move)[1]:
+                draft.pool += made
+                self.moves.append((name, move, len(made)))
+            if len(self.moves) == self.count:
+                break
 
-    def inputs(self, size, with_specials, dtype):
-        """Channels and features follow the structure. The other extents follow `size` too."""
-        fixed, free = Random(f"shape {self.structure}"), Random(f"size {self.structure} {size}")
-        batch = free.choice([0] + [1, 1, 2, 2, 3, 4, 5] * 3)
-        if self.kind == "images":
-            channels = fixed.choice([*EXTENTS, 1, 3, 3, 3])
-            sides = [free.choice([1, 2, 3, 4, 5, 6, 7, 8, 9, 11, 12, 14, 16, 17, 23]) for _ in "hw"]
-            shape = [batch, *sides]
-            shape.insert(self.channel_axis, channels)
-        elif self.kind == "sequences":
-            time = free.choice([0] + [1, 2, 3, 4, 5, 7, 9, 16, 17] * 2)
-            shape = [batch * free.choice([1, 1, 1, 3, 7]), time, fixed.choice(EXTENTS)]
-        else:
-            rank = fixed.choice([0, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3, 4, 4])
-            choices = [0, *EXTENTS * 2, 130, 300, 1100] if rank < 3 else [0, *EXTENTS[:13] * 3]
-            shape = [free.choice(choices) for _ in range(rank)]
-            shape[-1:] = [fixed.choice(EXTENTS)] if rank and fixed.random() < 0.6 else shape[-1:]
-        generator = np.random.default_rng(free.getrandbits(32))
-        other = [1 if fixed.random() < 0.3 else extent for extent in shape]
-        x, other = (np.asarray(generator.standard_normal(s), dtype) for s in (shape, other))
+    def describe(self):
+        return f"{self.data_format}: {', '.join(move.__name__ for _, move, _ in self.moves)}"
+
+    def shapes(self, count):
+        """Shapes in random order. They come in pairs, of which many straddle a size class."""
+        random, shapes = Random(f"shapes {self.structure}"), []
+        free = [axis for axis, extent in enumerate(self.axes) if type(extent) is range]
+        while len(shapes) < count:
+            shape = [_extent(random, n) if type(n) is range else n for n in self.axes]
+            if not free:
+                return [shape]
+            other, axis, kind = list(shape), random.choice(free), random.random()
+            if kind < 0.5:
+                room = LARGEST // 2 // math.prod(filter(None, shape)) * shape[axis]
+                is_far = self.kind == "tensors" and random.random() < 0.4
+                most = max(room if is_far else 2 * len(self.axes[axis]), 2)
+                shape[axis] = random.choice([n for n in POWERS if n <= most])
+                other[axis] = shape[axis] + 1
+            elif kind < 0.75:  # equal by chance, to each other and perhaps to a width
+                extent = random.choice([n for n in shape if n < 18] or [2])
+                other = [extent if at in free else n for at, n in enumerate(shape)]
+            else:
+                other[axis] = random.choice([0, 1, 1])
+            if random.random() < 0.1:  # a plan with a plain 1 in it is reused too
+                axis = random.choice(free)
+                shape[axis] = other[axis] = 1
+            for each in (shape, other):
+                shapes += [each] * (each not in shapes)
+        return random.sample(shapes, count)
+
+    def inputs(self, shape, with_specials, dtype):
+        random = Random(f"inputs {self.structure} {shape}")
+        generator = np.random.default_rng(random.getrandbits(32))
+        shapes = self._shapes(shape, random.choice([0, 1, *[2, 3, 5, 8, 9, 17] * 5]))
+        x, other = (np.asarray(generator.standard_normal(shapes[k]), dtype) for k in ("x", "other"))
         if with_specials and x.size:
-            for position in generator.integers(x.size, size=free.choice([1, 1, 2, 5])):
-                x.flat[position] = free.choice(SPECIALS)
+            for position in generator.integers(x.size, size=random.choice([1, 1, 2, 5])):
+                x.flat[position] = random.choice(SPECIALS)
         return {
             "x": x,
             "other": other,
             "whole": np.asarray(generator.integers(-300, 300, shape)),
-            "positions": generator.integers(0, 1000, free.choice([0, 1, 2, 5, 5, 9, 17])),
-            "lengths": generator.integers(0, 1000, 64),
+            "positions": generator.integers(0, 1000, shapes["positions"]),
+            "lengths": generator.integers(0, 1000, shapes["lengths"]),
         }
+
+
+def _extent(random, usual):
+    primes = [n for n in PRIMES if n in usual]
+    return random.choice(primes if random.random() < 0.4 else usual[2:])
+
+
+def _made(draft, name, move):
+    """The move's operand, and its results."""
+    draft.begin(name)
+    x = draft.pick()
+    try:
+        made = move(draft, x)
+    except ShapeError:  # such as a window that does not fit this shape
+        return x, []
+    made = made if isinstance(made, list) else [made]
+    return x, [_as_float32(y) for y in made if y.size <= LARGEST]

@@ -1,10 +1,11 @@
 """The moves that random graphs are made of. Each takes a tensor, and gives one or several.
 
-Choices come from `draft.random` alone and extents from the inputs, so that one structure runs at
-many sizes with mostly the same kernels.
+Choices come from `draft.random` and `draft.decide` alone, and extents from the inputs, so that one
+graph runs at many shapes with mostly the same plan.
 """
 
 import math
+from collections import Counter
 from random import Random
 
 import numpy as np
@@ -14,6 +15,7 @@ from lamina import ir, nn, ops
 from lamina.errors import ShapeError
 from lamina.ir.composites.resize import Resize
 from lamina.ir.composites.spatial import AdaptivePooling
+from lamina.ir.extents import is_symbolic, present, same
 
 EXTENTS = (1, 1, 2, 3, 4, 5, 7, 8, 9, 12, 15, 16, 17, 24, 31, 32, 33, 48, 63, 64, 65)
 """Around each vector width and its multiples."""
@@ -30,6 +32,27 @@ class Draft:
 
     def begin(self, name):
         self.random, self._name, self._parameters = Random(name), name, 0
+        self._asked = Counter()
+
+    def decide(self, question):
+        """What `question()` gave in the rehearsal. Comparing shapes now would record guards."""
+        self._asked[line := question.__code__.co_firstlineno] += 1
+        key, answers = (self._name, line, self._asked[line]), self.layer.answers
+        if self.layer.is_rehearsing:
+            answers[key] = question()
+        if key not in answers:
+            raise ShapeError("this shape took another path")
+        return answers[key]
+
+    def fixed(self, *extents):
+        """Most graphs refuse a move that would pin one of their free extents."""
+        if self.layer.is_rehearsing and not self.layer.may_pin and is_symbolic(extents):
+            raise ShapeError("it would be pinned")
+
+    def earlier(self, fits):
+        """The tensors so far that fitted in the rehearsal."""
+        places = self.decide(lambda: [at for at, y in enumerate(self.pool) if fits(y)])
+        return [self.pool[at] for at in places]
 
     def choose(self, *options):
         return self.random.choice(options)
@@ -48,6 +71,7 @@ class Draft:
         return self.choose(*EXTENTS)
 
     def parameter(self, *shape, fan_in=1, positive=False, trainable=True):
+        self.fixed(*shape)
         if math.prod(shape) > 4 * LARGEST:
             raise ShapeError("too large to be worth the time")
         self._parameters += 1
@@ -63,19 +87,19 @@ class Draft:
     def partner(self, x):
         """A tensor that broadcasts against `x`."""
         kind, axis = self.random.random(), self.axis(x)
-        fitting = [y for y in self.pool if y is not x and _broadcasts(y.shape, x.shape)]
+        fitting = self.earlier(lambda y: y is not x and _broadcasts(y.shape, x.shape))
         if fitting and kind < 0.55:
             return fitting[-1 - int(self.random.random() ** 2 * len(fitting))]
         if not x.ndim or kind < 0.65:
             return self.choose(0.0, 1.0, -1.0, 0.5, 2.5)
-        if kind < 0.8:
+        if kind < 0.8 and self.decide(lambda: self.layer.may_pin or not is_symbolic(x.shape[axis])):
             return self.parameter(x.shape[axis], *[1] * (x.ndim - 1 - axis))
         return np.flip(x, axis) if kind < 0.9 else x.sum(axis, keepdims=True) * 0.25
 
 
 def _broadcasts(shape, wanted):
     pairs = zip(shape[::-1], wanted[::-1], strict=False)
-    return len(shape) <= len(wanted) and all(a in (1, b) for a, b in pairs)
+    return len(shape) <= len(wanted) and all(same(a, 1) or same(a, b) for a, b in pairs)
 
 
 def ranked(x, rank):
@@ -165,6 +189,21 @@ def timestamps(draft, x):
     return draft.inputs["x"] + ((whole + 1_700_000_000) * scale - 1.7e9 * scale) / 100
 
 
+def counting(draft, x):
+    """Extents as values."""
+    x = ranked(x, max(x.ndim, 1))
+    axis = draft.axis(x)
+    extent = x.shape[axis]
+    steps = ops.arange(extent).reshape(extent, *[1] * (x.ndim - 1 - axis))
+    return draft.choose(
+        lambda: x / (extent + 1) ** 0.5,
+        lambda: x + steps / (extent + 1),
+        lambda: np.where(steps < extent // 2, x, x.size % 3),
+        lambda: x * (np.cumsum(x > 0, axis) % 3),
+        lambda: np.tril(x, draft.choose(0, 1, -extent // 3)) if x.ndim > 1 else x,
+    )()
+
+
 def noise(draft, x):
     if not draft.layer.is_noisy:
         return x
@@ -223,16 +262,24 @@ def reshaping(draft, x):
         return x.reshape(*shape[:axis], shape[axis] * shape[axis + 1], *shape[axis + 2 :])
     if not 0 < x.ndim < 5:
         return x.reshape(x.size)
-    factor = math.gcd(shape[axis], draft.choose(1, 2, 3, 4, 12))
+    factor = draft.choose(1, 2, 3, 4, 12)
+    if draft.decide(lambda: is_symbolic(shape[axis])):  # what is left over is cut off
+        x = x[(slice(None),) * axis + (slice(shape[axis] // factor * factor),)]
+    else:
+        factor = math.gcd(shape[axis], factor)
     parts = draft.random.sample([factor, shape[axis] // factor], 2)
     return x.reshape(*shape[:axis], *parts, *shape[axis + 1 :])
+
+
+def _picks_any(draft, cut, extent):
+    return draft.decide(lambda: len(range(present(extent))[cut]) > 0)
 
 
 def slicing(draft, x):
     bounds = (None, None, None, 1, 2, -1), (None, None, None, -1, 5, 17), (1, 1, 2, 3, -1, -2)
     cuts = [slice(*[draft.choose(*each) for each in bounds]) for _ in range(x.ndim)]
     cuts = [
-        cut if len(range(n)[cut]) or draft.chance(0.1) else slice(None)
+        cut if _picks_any(draft, cut, n) or draft.chance(0.1) else slice(None)
         for cut, n in zip(cuts, x.shape, strict=True)
     ]
     return x[tuple(cut if draft.chance(0.6) else slice(None) for cut in cuts)]
@@ -259,7 +306,7 @@ def joining(draft, x):
     def others(y):
         return y.ndim, y.shape[:axis], y.shape[axis + 1 :]
 
-    fitting = [y for y in draft.pool if others(y) == others(x)] + [x, activation(draft, x)]
+    fitting = [*draft.earlier(lambda y: same(others(y), others(x))), x, activation(draft, x)]
     count = draft.choose(1, 1, 2, 3)
     return np.concatenate(
         [x, *[fitting[int(draft.random.random() * len(fitting))] for _ in range(count)]], axis
@@ -267,8 +314,22 @@ def joining(draft, x):
 
 
 def padding(draft, x):
-    widths = [(draft.choose(0, 0, 1, 3), draft.choose(0, 0, 2)) for _ in range(x.ndim)]
-    return np.pad(x, widths, constant_values=draft.choose(0, 0, -1.5)) if x.ndim else x
+    x = ranked(x, max(x.ndim, 1))
+    widths = [(draft.choose(0, 0, 1, 3), draft.choose(0, 0, 0, 2, 2, -n % 4)) for n in x.shape]
+    if draft.chance(0.3) and x.size:
+        return np.pad(x, widths, draft.choose("edge", "reflect", "symmetric", "wrap"))
+    return np.pad(x, widths, constant_values=draft.choose(0, 0, -1.5))
+
+
+def shifting(draft, x):
+    x = ranked(x, max(x.ndim, 2))
+    axis = draft.axis(x)
+    return draft.choose(
+        lambda: np.roll(x, draft.choose(1, -2, x.shape[axis] // 2), axis),
+        lambda: np.diagonal(x, draft.choose(0, 0, 1, -1), axis, axis - 1),
+        lambda: np.repeat(x, 2, axis),
+        lambda: np.diff(x, axis=axis),
+    )()
 
 
 def gathering(draft, x):
@@ -311,8 +372,8 @@ def product(draft, x):
     )
 
 
-def attention(draft, x):
-    x, heads, size = ranked(x, 3), draft.choose(1, 2, 3), draft.choose(1, 4, 8, 13, 32)
+def _attended(draft, x, real=None):
+    heads, size = draft.choose(1, 2, 3), draft.choose(1, 4, 8, 13, 32)
     batch, time, features = x.shape
     query, key, value = (
         (x @ draft.parameter(features, heads * size, fan_in=features))
@@ -320,10 +381,36 @@ def attention(draft, x):
         .transpose(0, 2, 1, 3)
         for _ in range(3)
     )
-    scores = query @ key.mT / size**0.5
-    if draft.chance(0.5) and time < 100:
-        scores = np.where(np.tri(time, dtype=bool), scores, -np.inf)
+    scores, fill = query @ key.mT / size**0.5, draft.choose(-np.inf, np.finfo(np.float32).min)
+    if draft.chance(0.5):
+        scores = np.where(np.tril(ops.full((time, time), True)), scores, fill)
+    if real is not None:  # without a key, a query has NaN, or else the mean of all values
+        seen = real | (ops.arange(time) == 0) if np.isinf(fill) else real
+        scores = np.where(seen[:, None, None], scores, fill)
     return (ops.softmax(scores) @ value).transpose(0, 2, 1, 3).reshape(batch, time, heads * size)
+
+
+def attention(draft, x):
+    return _attended(draft, ranked(x, 3))
+
+
+def padded_batch(draft, x):
+    """Attention with a mask, of whose result only some tokens are read."""
+    x = ranked(np.where(np.isfinite(x), x, 0), 3)  # padding that is skipped spreads no NaN
+    batch, time, _ = x.shape
+    seeds = draft.inputs["lengths"]
+    lengths = np.take(seeds, ops.arange(batch), mode="wrap")[:, None] % (time + 1)
+    steps = ops.arange(time)
+    real = draft.choose(steps < lengths, steps >= lengths, (steps * lengths) % 3 > 0)
+    for _ in range(draft.choose(1, 1, 2)):
+        x = draft.choose(activation, layer_norm, noise)(draft, _attended(draft, x, real))
+        x = x @ draft.parameter(x.shape[2], draft.extent(), fan_in=x.shape[2])
+    return draft.choose(
+        lambda: x[:, :1],
+        lambda: (x * real[..., None]).sum(1, keepdims=True) / (lengths[..., None] + 1),
+        lambda: np.where(real[..., None], x, 0),
+        lambda: np.where(real.reshape(batch * time, 1), x.reshape(batch * time, x.shape[2]), -1),
+    )()
 
 
 def encoder(draft, x):
@@ -350,6 +437,7 @@ def _convolved(draft, x, outputs, size, groups=1, **options):
 def _channels(draft, x):
     if not (channels := ranked(x, 4).shape[draft.layer.channel_axis]):
         raise ShapeError("no channels")
+    draft.fixed(channels)
     return channels
 
 
@@ -415,7 +503,7 @@ def inverted_residual(draft, x):
     )
     y = _convolved(draft, _finished(draft, y), draft.choose(channels, draft.extent()), (1, 1))
     y = batch_norm(draft, y) if draft.chance(0.5) else y
-    return x + y if y.shape == x.shape else y
+    return x + y if draft.decide(lambda: same(y.shape, x.shape)) else y
 
 
 def stage(draft, x):
@@ -483,7 +571,7 @@ def _sequences(draft, x):
     """`x` with three axes, whether time comes first, and perhaps lengths."""
     x, time_major, seeds = ranked(x, 3), draft.chance(0.3), draft.inputs["lengths"]
     batch, time = x.shape[1::-1] if time_major else x.shape[:2]
-    if time > 40 or batch > len(seeds):
+    if time > 40 or batch > seeds.shape[0]:
         raise ShapeError("too long to be worth the time")
     return x, time_major, seeds[:batch] % (time + 1) if draft.chance(0.7) else None
 
@@ -511,7 +599,7 @@ def scan(draft, x):
         c = ops.sigmoid(h @ mix) * c + gate
         return np.tanh(c), (np.tanh(c) * gate, c)
 
-    state = draft.parameter(1, width), np.zeros((batch, width)) + draft.choose(0, context)
+    state = draft.parameter(1, width), ops.full((batch, width), 0.0) + draft.choose(0, context)
     options = {"time_major": time_major, "reverse": draft.chance(0.3)}
     outputs, (h, c) = ir.recur(step, x, state, lengths, **options)
     return draft.choose([outputs], [h, outputs], [outputs, h + c])
@@ -547,6 +635,7 @@ COMMON = {
     **dict.fromkeys([unary, binary], 5),
     **dict.fromkeys([reduction, transposition, reshaping, slicing, joining, linear], 2),
     **dict.fromkeys([along_axis, splitting, broadcasting, padding, gathering, product], 1),
+    **dict.fromkeys([counting, shifting], 1),
     **dict.fromkeys(
         [long_formula, integers, noise, python, layer_norm, in_float64, timestamps], 0.5
     ),
@@ -559,7 +648,7 @@ MOVES = {
     | dict.fromkeys([wide_convolution, inverted_residual, transposed_convolution, batch_norm], 6)
     | {other_norm: 2, resizing: 3, activation: 4},
     "sequences": COMMON
-    | {scan: 10, recurrent: 4, attention: 5, encoder: 1.5}
+    | {scan: 10, recurrent: 4, attention: 4, padded_batch: 6, encoder: 1.5}
     | dict.fromkeys([sequence_operator, temporal_convolution, linear, layer_norm], 3),
 }
 """For each kind of input, how likely each move is."""

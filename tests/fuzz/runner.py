@@ -6,10 +6,10 @@ import multiprocessing
 import traceback
 from collections import Counter
 
-from .trial import Trial
+from .trial import AGREED, REUSED, SENSITIVE, SHAPES, Trial
 
 FAULT = "faults"
-PER_PROCESS = 300
+PER_PROCESS = 100
 """Machine code is never freed, so a long run takes a fresh process now and then."""
 PATIENCE = 600
 """Seconds, after which a trial counts as hung."""
@@ -21,11 +21,11 @@ def _work(cases, pipe):
         try:
             pipe.send((Trial(*case).run(), ""))
         except Exception:
-            pipe.send((FAULT, traceback.format_exc(-3)))
+            pipe.send((Counter([FAULT]), traceback.format_exc(-3)))
 
 
 def verdicts(cases):
-    """`(case, verdict, details)` for each `(structure, size)`."""
+    """`(case, tally, details)` for each pair of a graph's number and a count of shapes."""
     context, cases = multiprocessing.get_context("spawn"), list(cases)
     while cases:
         receiver, sender = context.Pipe(duplex=False)
@@ -40,28 +40,31 @@ def verdicts(cases):
                 yield cases.pop(0), *verdict
         except EOFError:
             child.join()
-            yield cases.pop(0), FAULT, f"the process ended with code {child.exitcode}\n"
+            yield cases.pop(0), Counter([FAULT]), f"the process ended with code {child.exitcode}\n"
         child.join()
 
 
 def main():
     parser = argparse.ArgumentParser("python -m tests.fuzz", description=__doc__)
     parser.add_argument("--graphs", type=int, default=200)
-    parser.add_argument("--seed", type=int, default=0, help="the number of the first structure")
-    parser.add_argument("--sizes", type=int, default=8, help="graphs that share each structure")
-    parser.add_argument("--only", type=int, metavar="SIZE", help="one graph, in this process")
+    parser.add_argument("--seed", type=int, default=0, help="the number of the first graph")
+    parser.add_argument("--shapes", type=int, default=SHAPES, help="calls of each graph")
+    parser.add_argument("--only", type=int, metavar="GRAPH", help="one graph, in this process")
     options = parser.parse_args()
     if options.only is not None:
-        print(trial := Trial(options.seed, options.only), flush=True)
-        return print(trial.run())
-    cases = [(options.seed + n // options.sizes, n % options.sizes) for n in range(options.graphs)]
+        print(trial := Trial(options.only, options.shapes), flush=True)
+        return print(dict(trial.run()))
+    cases = [(options.seed + n, options.shapes) for n in range(options.graphs)]
     tally = Counter()
-    for (structure, size), verdict, details in verdicts(cases):
-        tally[verdict] += 1
-        if verdict == FAULT:
+    for done, (case, found, details) in enumerate(verdicts(cases), 1):
+        tally += found
+        if found[FAULT]:
+            print(f"--only {case[0]}: {Trial(*case)}\n{details}", flush=True)
+        if done % 100 == 0 or done == len(cases):
+            calls = tally[AGREED] + tally[SENSITIVE]
             print(
-                f"--seed {structure} --only {size}: {Trial(structure, size)}\n{details}", flush=True
+                f"{done} graphs, {tally[FAULT]} faults. Of {calls} calls, {tally[SENSITIVE]} were "
+                f"{SENSITIVE} and {tally[REUSED] / max(calls, 1):.0%} {REUSED}",
+                flush=True,
             )
-        if tally.total() % 200 == 0 or tally.total() == len(cases):
-            print(f"{tally.total()} graphs: {dict(tally)}", flush=True)
     return int(tally[FAULT] > 0)

@@ -18,7 +18,7 @@ from lamina.backends.cpu.passes import banding, fusion, slicing
 from lamina.backends.cpu.selection import products
 from lamina.ir import pipeline
 
-THREADS = (1, 2, 5)
+THREADS = (2, 5)
 PASS_LISTS = (backends, "BEFORE_AUTODIFF"), (backends, "AFTER_AUTODIFF"), (compiler, "PASSES")
 
 

@@ -1,24 +1,26 @@
 """A short seeded run, and proof that the fuzzer reaches everything and notices faults."""
 
-import numpy as np
 import pytest
 
 import lamina as lm
 from lamina import backends
+from lamina.ir.extents import Scope, present
 from lamina.ir.graph import Primitive
 from lamina.ir.primitives.elementwise import FUNCTIONS, Elementwise
 from lamina.ir.recurrence.loops import Loop
+from lamina.nn.tracing import examples
 from lamina.train.step.learner import Purpose
 
 from . import runner, settings
-from .trial import Trial
+from .trial import REUSED, Call, Subject, Trial
 
 
 @pytest.mark.parametrize("first", [0, 100])
 def test_random_graphs_agree_with_numpy(first):
-    cases = [(structure, size) for structure in range(first, first + 22) for size in range(2)]
-    faults = [found for found in runner.verdicts(cases) if found[1] == runner.FAULT]
-    assert not faults, "repeat one with: python -m tests.fuzz --seed STRUCTURE --only SIZE"
+    found = list(runner.verdicts((graph, 4) for graph in range(first, first + 14)))
+    faults = [(case, details) for case, tally, details in found if tally[runner.FAULT]]
+    assert not faults, "repeat one with: python -m tests.fuzz --shapes 4 --only GRAPH"
+    assert sum(tally[REUSED] for _, tally, _ in found) >= len(found) // 2
 
 
 def operators(graph):
@@ -36,16 +38,16 @@ def concrete(kind):
 def test_every_primitive_is_generated():
     missing = {kind.__name__ for kind in concrete(Primitive)} | set(FUNCTIONS)
     missing -= {"Elementwise", "RandomKey"}  # one goes by its functions, the other is an input now
-    missing -= {"Number", "Compact"}  # only a trace on symbols records these
     for structure in range(2000):
-        trial = Trial(structure, 0)
-        if not all(array.size for array in trial.x.values()):
+        trial = Trial(structure, 1)
+        call = Call(trial, trial.shapes[0])
+        if not all(array.size for array in call.x.values()):
             continue
-        outputs = lm.trace(trial.model, trial.x, lm.Mode.TRAINING).outputs
-        cotangents = [np.ones(y.shape) for y in outputs]
-        trainer = lm.Trainer(trial.model, loss=trial.loss, optimizer=lm.optim.SGD(0.1))
-        graph = trainer._learner._record(Purpose.STEP, trial.x, cotangents)
-        found = operators(backends.primitive_form(graph)[0])
+        arrays, batch = lm.tables.flatten((call.x, call.cotangents))
+        learner = Subject(trial.model).trainer._learner
+        with Scope() as scope:
+            graph = learner._record(Purpose.STEP, *batch.fill(examples(scope, arrays, True)))
+            found = operators(backends.primitive_form(graph)[0])
         missing -= {op.function if isinstance(op, Elementwise) else op.name for op in found}
         if not missing:
             break
@@ -61,4 +63,16 @@ def test_a_small_error_in_compiled_code_is_noticed():
     faulty = settings.with_pass("recompute", lambda graph, _: graph.rewrite(rule))
     with faulty, pytest.raises(AssertionError, match="is off by"):
         for structure in range(10):
-            Trial(structure, 1).run()
+            Trial(structure, 2).run()
+
+
+def test_bits_that_depend_on_earlier_shapes_are_noticed():
+    def nudged(graph, _):
+        """Too little for the reference to see, and by an extent that no guard holds."""
+        factor = 1 + sum(present(x.size) for x in graph.inputs) % 5 * 2.0**-22
+        outputs = [y * factor if y.dtype.kind == "f" else y for y in graph.outputs]
+        return graph.replacing(graph.output_structure.fill(outputs), graph.effects)
+
+    with settings.with_pass("recompute", nudged), pytest.raises(AssertionError, match="no other"):
+        for structure in range(10):
+            Trial(structure).run()

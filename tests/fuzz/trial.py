@@ -1,5 +1,8 @@
-"""One graph, compiled and held against the NumPy back end in float64."""
+"""One graph, called at several shapes and held against the NumPy back end in float64."""
 
+import copy
+import warnings
+from collections import Counter
 from contextlib import ExitStack
 from random import Random
 from unittest import mock
@@ -13,6 +16,7 @@ from lamina.backends.numpy import NumpyInterpreter
 from lamina.errors import NonFiniteError
 from lamina.ir.primitives.elementwise import Cast, Elementwise
 from lamina.nn.record import held_parameters
+from tests.planning import plans_made
 
 from . import settings
 from .graphs import RandomModel
@@ -21,14 +25,16 @@ TOLERANCE = 1e-4
 """Of an array's largest value."""
 RATE = 0.5
 AGREED, SENSITIVE = "agreed", "sensitive to rounding"
+REUSED = "reused a plan"
+SHAPES = 6
 
 SUMS = ("MatMul", "Convolution", "TransposedConvolution", "ConvolutionWeightGradient", "RowProduct")
 EXACT = {"maximum", "minimum", "negative", "absolute", "relu", "floor", "ceil", "rint", "where"}
 
 
 class Trial:
-    def __init__(self, structure, size):
-        fixed, free = Random(f"trial {structure}"), Random(f"trial {structure} {size}")
+    def __init__(self, structure, shapes=SHAPES):
+        fixed = self.random = Random(f"trial {structure}")
         self.task = fixed.choice(["inference"] * 2 + ["gradients"] * 3 + ["step"])
         self.mode = fixed.choice([lm.Mode.TRAINING, lm.Mode.TRAINING, lm.Mode.INFERENCE])
         self.mode = {"inference": lm.Mode.INFERENCE, "step": lm.Mode.TRAINING}.get(
@@ -48,98 +54,137 @@ class Trial:
             )
             if fixed.random() < probability
         ]
-        self.checking = size % 2 == 0
+        self.checking = fixed.random() < 0.5
+        self.dtype = fixed.choice([np.float32, np.float32, np.float64])
         lm.seed(structure)
         self.model = RandomModel(structure, is_noisy=self.task != "step")
-        self.has_specials = free.random() < 0.25
-        self.dtype = fixed.choice([np.float32, np.float32, np.float64])
-        self.x = self.model.inputs(size, self.has_specials, self.dtype)
-        if self.task == "step" and not all(array.size for array in self.x.values()):
-            self.task = "gradients"  # an empty batch has no loss
-        self.generator = np.random.default_rng(free.getrandbits(32))
+        self.shapes = self.model.shapes(shapes)
 
     def __str__(self):
         options = "".join(f", {option.__name__}" for option in self.options)
-        shape, model = f"{self.x['x'].dtype}{list(self.x['x'].shape)}", self.model.describe()
-        return f"{self.task} on {self.target} in {self.mode.value}{options}; {shape} {model}"
+        shapes, model = f"{np.dtype(self.dtype)} {self.shapes}", self.model.describe()
+        return f"{self.task} on {self.target} in {self.mode.value}{options}; {shapes} {model}"
 
     def run(self):
-        """AGREED or SENSITIVE. A fault raises."""
-        with settings.environment(self.target, self.checking), np.errstate(all="ignore"):
-            outputs = lm.trace(self.model, self.x, self.mode).outputs
-            self.cotangents = [
-                np.asarray(self.generator.standard_normal(y.shape), np.float32) for y in outputs
-            ]
-            self.parameters = {key: h.parameter for key, h in held_parameters(self.model).items()}
-            self.initial = self.state()
-            with ExitStack() as stack:
-                for option in self.options:
-                    stack.enter_context(option())
-                found = self.compiled()
-            rewritten = self.called("numpy") if self.has_specials else {}
-            self.model.structure += 0  # so that the reference is traced anew
-            with settings.without_passes(), settings.without_widening():
-                return self.judged(found, rewritten)
+        """How many calls AGREED, were SENSITIVE, and REUSED a plan. A fault raises."""
+        tally = Counter()
+        with (
+            settings.environment(self.target, self.checking),
+            np.errstate(all="ignore"),
+            warnings.catch_warnings(),
+        ):
+            warnings.filterwarnings("error", "a trace fails on symbols")
+            calls = [Call(self, shape) for shape in self.shapes]  # which creates all parameters
+            self.initial = {key: each.numpy() for key, each in _parameters(self.model).items()}
+            self.unused = copy.deepcopy(self.model)
+            compiled, reference = Subject(self.model), Subject(copy.deepcopy(self.unused))
+            for call in calls:
+                try:
+                    with ExitStack() as stack:
+                        for option in self.options:
+                            stack.enter_context(option())
+                        found, is_reused = call.compiled(compiled)
+                    rewritten = call.called(compiled, "numpy") if call.has_specials else {}
+                    with settings.without_passes(), settings.without_widening():
+                        tally[call.judged(reference, found, rewritten)] += 1
+                except Exception as error:
+                    error.add_note(f"at the shape {list(call.x['x'].shape)}")
+                    raise
+                tally[REUSED] += is_reused
+        return tally
+
+
+def _parameters(model):
+    return {key: held.parameter for key, held in held_parameters(model).items()}
+
+
+def loss(outputs, cotangents):
+    return sum((y * slope).sum() for y, slope in zip(outputs, cotangents, strict=True))
+
+
+class Subject:
+    """A model and its trainer, with all the plans that they have made."""
+
+    def __init__(self, model):
+        self.model, self.parameters = model, _parameters(model)
+        self.trainer = lm.Trainer(model, loss=loss, optimizer=lm.optim.SGD(RATE))
 
     def state(self):
         return {key: parameter.numpy() for key, parameter in self.parameters.items()}
 
-    def reset(self):
+    def reset(self, initial):
         lm.seed(0)
         for key, parameter in self.parameters.items():
-            parameter.assign(self.initial[key])
+            parameter.assign(initial[key])
 
-    def loss(self, outputs, cotangents):
-        return sum((y * slope).sum() for y, slope in zip(outputs, cotangents, strict=True))
 
-    def compiled(self):
-        trainer = lm.Trainer(self.model, loss=self.loss, optimizer=lm.optim.SGD(RATE))
-        runs = []
-        for count in settings.THREADS:
-            with settings.on_threads(count):
-                runs.append(self.stepped(trainer) if self.task == "step" else self.called("cpu"))
-        for count, run in zip(settings.THREADS[1:], runs[1:], strict=True):
-            for name, array in run.items():
-                assert array.tobytes() == runs[0][name].tobytes(), (
-                    f"{name} differs on {count} threads"
-                )
-        return runs[0]
+class Call:
+    """A trial's task at one shape."""
 
-    def stepped(self, trainer):
-        self.reset()
+    def __init__(self, trial, shape):
+        self.trial, self.task, random = trial, trial.task, trial.random
+        self.has_specials = random.random() < 0.25
+        self.threads = random.sample([1, random.choice(settings.THREADS)], 2)
+        self.x = trial.model.inputs(shape, self.has_specials, trial.dtype)
+        if self.task == "step" and not all(array.size for array in self.x.values()):
+            self.task = "gradients"  # an empty batch has no loss
+        self.generator = np.random.default_rng(random.getrandbits(32))
+        self.cotangents = [
+            np.asarray(self.generator.standard_normal(y.shape), np.float32)
+            for y in lm.trace(trial.model, self.x, trial.mode).outputs
+        ]
+
+    def compiled(self, subject):
+        """The results, and whether a plan that was made for another shape gave them."""
+
+        def run(subject, threads):
+            with settings.on_threads(threads):
+                return self.stepped(subject) if self.task == "step" else self.called(subject, "cpu")
+
+        with plans_made() as made:
+            found = run(subject, self.threads[0])
+        assert_same_bits(found, run(subject, self.threads[1]), f"on {self.threads} threads")
+        if not made:
+            fresh = Subject(copy.deepcopy(self.trial.unused))
+            assert_same_bits(found, run(fresh, 1), "from a model that saw no other shape")
+        return found, not made
+
+    def stepped(self, subject):
+        subject.reset(initial := self.trial.initial)
         try:
-            trainer.step(self.x, self.cotangents)
+            subject.trainer.step(self.x, self.cotangents)
         except NonFiniteError:
-            assert all(map(np.array_equal, self.state().values(), self.initial.values()))
+            assert all(np.array_equal(now, initial[key]) for key, now in subject.state().items())
             return {"refused": np.ones(())}
-        return {"refused": np.zeros(())} | self.state()
+        return {"refused": np.zeros(())} | subject.state()
 
-    def called(self, backend):
+    def called(self, subject, backend):
         """All that the call gives and changes, by name."""
-        self.reset()
-        wide = np.float64 if backend == "numpy" else self.dtype
+        trial, model = self.trial, subject.model
+        subject.reset(trial.initial)
+        wide = np.float64 if backend == "numpy" else trial.dtype
         x, cotangents = tables.map_leaves(
             lambda a: a.astype(wide) if a.dtype.kind == "f" else a, (self.x, self.cotangents)
         )
         if self.task == "inference":
-            return {f"output {n}": y for n, y in enumerate(self.model(x, backend=backend))}
-        outputs, slopes, grads = lm.forward_backward(self.model, x, cotangents, self.mode, backend)
-        state = self.state()
+            return {f"output {n}": y for n, y in enumerate(model(x, backend=backend))}
+        outputs, slopes, grads = lm.forward_backward(model, x, cotangents, trial.mode, backend)
+        state = subject.state()
         if self.task == "step" and backend == "numpy":
-            state |= {key: self.initial[key] - RATE * grad for key, grad in grads.items()}
-            checked = [self.loss(outputs, cotangents), *state.values()]
+            state |= {key: trial.initial[key] - RATE * grad for key, grad in grads.items()}
+            checked = [loss(outputs, cotangents), *state.values()]
             refused = not all(np.isfinite(np.float32(array)).all() for array in checked)
             return {"refused": np.array(float(refused))} | ({} if refused else state)
         return (
             {f"output {n}": y for n, y in enumerate(outputs)}
             | {f"gradient of {key}": slopes[key] for key in ("x", "other")}
             | {f"gradient of {key}": grad for key, grad in grads.items()}
-            | {key: state[key] for key, each in self.parameters.items() if not each.trainable}
+            | {key: state[key] for key, each in subject.parameters.items() if not each.trainable}
         )
 
-    def judged(self, found, rewritten):
+    def judged(self, reference, found, rewritten):
         """An error is excused only if rounding as float32 does moves the reference as far."""
-        expected = self.called("numpy")
+        expected = self.called(reference, "numpy")
         for name in rewritten.keys() & expected.keys():
             if name.startswith("gradient"):  # a pass may spare a zero cotangent a NaN factor
                 expected[name] = np.where(np.isnan(expected[name]), rewritten[name], expected[name])
@@ -149,7 +194,7 @@ class Trial:
             return AGREED
         for attempt in range(24):
             with rounding(self.generator, attempt):
-                shaken = self.called("numpy")
+                shaken = self.called(reference, "numpy")
             errors = {
                 name: error
                 for name, error in errors.items()
@@ -157,8 +202,12 @@ class Trial:
             }
             if not errors:
                 return SENSITIVE
-        self.found, self.expected = found, expected
         raise AssertionError(", ".join(f"{name} is off by {e:.2g}" for name, e in errors.items()))
+
+
+def assert_same_bits(found, other, how):
+    for name, array in found.items():
+        assert name in other and array.tobytes() == other[name].tobytes(), f"{name} differs {how}"
 
 
 def distance(found, expected):

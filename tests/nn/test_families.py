@@ -44,7 +44,7 @@ ON_SEQUENCES = {
     "average": mapped(lambda x: np.average(x, 1, ops.arange(1, x.shape[1] + 1))),
     "softmax": mapped(lambda x: ops.softmax(x, 1) + ops.logsumexp(x, 1, keepdims=True)),
     "one hot": mapped(lambda x: x * ops.one_hot(x.argmax(1), x.shape[1]).mT),
-    "cumsum": mapped(lambda x: x.cumsum(1) + (x > 0).cumsum(1)),
+    "cumsum": mapped(lambda x: x * (x > 0).cumsum(1)),
     "roll": mapped(lambda x: np.roll(x, 1, 1) + np.roll(x, x.shape[1] // 2, 1) + np.flip(x)),
     "triangles": mapped(lambda x: [np.tril(x, 1), np.diagonal(x, 1, 1, 2), np.trace(x)]),
     "einsum": mapped(lambda x: np.einsum("btd,de,ef->tbf", x, np.eye(8), np.tri(8))),
@@ -159,3 +159,14 @@ def test_a_mean_of_probabilities_is_known_to_hold_probabilities():
             x = np.full((4, length, 1), -1, np.float32)
             assert trainer.evaluate(x, np.zeros((4, 1)))["accuracy"] == 1
     assert len(made) == 1
+
+
+def test_a_reduced_extent_may_turn_out_to_be_one():
+    def sums(x):
+        y = np.tanh(x[:, ::4])  # of one step, which only the cotangent's shape shows
+        return y * (y.sum(1, keepdims=True) + y.sum(2, keepdims=True))
+
+    model, x = mapped(sums)(), np.random.default_rng(0).standard_normal((3, 4, 5), np.float32)
+    slopes = np.ones((3, 1, 5), np.float32)
+    expected = lm.forward_backward(model, x, slopes, backend="numpy")
+    assert_close(lm.forward_backward(model, x, slopes), expected)

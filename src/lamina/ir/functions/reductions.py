@@ -25,7 +25,7 @@ from lamina.ir.primitives.leaves import Iota
 from lamina.ir.primitives.movement import pad, reshape
 from lamina.ir.primitives.reduction import Reduce
 from lamina.ir.primitives.regions import Span, along
-from lamina.ir.tensor import Tensor
+from lamina.ir.tensor import Spec, Tensor
 from lamina.rounding import divide_up
 
 BLOCK = 32
@@ -113,9 +113,14 @@ class Running(Composite):
     function: str
     axis: int
 
+    def infer(self, x: Tensor) -> Spec:
+        return x.spec
+
     def expand(self, x: Tensor) -> Tensor:
         axis, reach = self.axis, 1
-        if self.function == "add" and x.size and x.shape[axis] <= BLOCK * BLOCK:
+        # Integers are mostly positions, where a plan for each octave would cost more than the sums.
+        is_count = self.function == "add" and x.dtype.kind != "f"
+        if is_count and x.size and x.shape[axis] <= BLOCK * BLOCK:
             return _sums_by_blocks(x, axis)
         while reach < x.shape[axis]:
             later = apply(self.function, cut(x, axis, reach, None), cut(x, axis, None, -reach))

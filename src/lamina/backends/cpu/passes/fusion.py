@@ -364,9 +364,9 @@ class _Fusion:
             step, operator = compute(root), root.operator
             if isinstance(operator, Reduce | Store) or root.outputs[0] in stored:
                 group.results.append(root.outputs[0])
-                results.append(
-                    Result(step, operator.function if isinstance(operator, Reduce) else None)
-                )
+                # A guard may have shown that all reduced extents are 1, which leaves a copy.
+                fold = operator.function if isinstance(operator, Reduce) else None
+                results.append(Result(step, fold if _reduced_axes(root) else None))
         group.formula = Formula(tuple(steps), tuple(results))
 
 
