@@ -170,3 +170,10 @@ def test_a_reduced_extent_may_turn_out_to_be_one():
     slopes = np.ones((3, 1, 5), np.float32)
     expected = lm.forward_backward(model, x, slopes, backend="numpy")
     assert_close(lm.forward_backward(model, x, slopes), expected)
+
+
+@pytest.mark.parametrize("layer", [nn.MaxPool(2, padding=1), nn.AvgPool(None)])
+def test_an_empty_image_is_not_pooled(layer):
+    layer(np.ones((2, 3, 5, 5), np.float32))
+    with pytest.raises(lm.ShapeError, match="no cell to pool"):
+        layer(np.ones((2, 3, 5, 0), np.float32))

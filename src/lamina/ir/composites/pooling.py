@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from lamina.errors import ShapeError
 from lamina.ir import dtypes
 from lamina.ir.composite import Composite
 from lamina.ir.composites.sequences import widened
@@ -72,6 +73,11 @@ def sum_pool(x: Tensor, windows: Sequence[Window]) -> Tensor:
     return _pooled(x, windows, functools.partial(WindowFold, "add") if is_double else SumPool)
 
 
+def require_cells(extents: Shape) -> None:
+    if not all(extents):
+        raise ShapeError(f"the extents {extents} have no cell to pool")
+
+
 def _maxima(windows: Windows) -> Callable[[Tensor], Any]:
     return lambda images: MaxPool(windows)(images)[0]
 
@@ -80,6 +86,7 @@ def _pooled(
     x: Tensor, windows: Sequence[Window], pool: Callable[[Windows], Callable[[Tensor], Tensor]]
 ) -> Tensor:
     """The kernels take images. A sequence is one row, and a volume's planes are pooled first."""
+    require_cells(x.shape[1:-1])
     if len(windows) == 1:
         return pool((Window(1), windows[0]))(x[:, None])[:, 0]
     if len(windows) == 2:

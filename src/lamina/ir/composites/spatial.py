@@ -12,7 +12,14 @@ import numpy as np
 from lamina.errors import ArgumentError, ShapeError
 from lamina.ir.composite import Composite
 from lamina.ir.composites.basic import StopGradient, per_channel
-from lamina.ir.composites.pooling import FirstMaximum, adaptive_pool, divisors, max_pool, sum_pool
+from lamina.ir.composites.pooling import (
+    FirstMaximum,
+    adaptive_pool,
+    divisors,
+    max_pool,
+    require_cells,
+    sum_pool,
+)
 from lamina.ir.composites.sequences import widened
 from lamina.ir.extents import greatest, same
 from lamina.ir.functions.shapes import moveaxis, stack
@@ -347,6 +354,7 @@ class _Pooling(_Sliding):
 
     def windows(self, extents: Shape) -> tuple[list[Window], list[Window]]:
         """The windows as padded, and as extended by ceil mode."""
+        require_cells(extents)
         sizes = extents if self.window is None else self.sizes("window")
         strides = sizes if self.stride is None else self.sizes("stride")
         windows = self.padded_windows(extents, sizes, strides)
