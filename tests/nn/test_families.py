@@ -7,6 +7,7 @@ import pytest
 
 import lamina as lm
 from lamina import nn, ops
+from lamina.errors import ShapeError
 from lamina.ir.composites.spatial import AdaptivePooling
 from tests.planning import plans_made
 
@@ -146,6 +147,7 @@ def test_a_last_smaller_batch_needs_no_plan_of_its_own():
         trainer.fit(words, words[:, 0] % 3, batch_size=8, epochs=2)
         trainer.evaluate(words, words[:, 0] % 3, batch_size=8)
         assert_close(model.predict(words, batch_size=8), model(words, backend="numpy"))
+        assert_close(model.predict(words, batch_size=5), model(words, backend="numpy"))  # 1 is left
     assert len(made) == 3
 
 
@@ -175,5 +177,5 @@ def test_a_reduced_extent_may_turn_out_to_be_one():
 @pytest.mark.parametrize("layer", [nn.MaxPool(2, padding=1), nn.AvgPool(None)])
 def test_an_empty_image_is_not_pooled(layer):
     layer(np.ones((2, 3, 5, 5), np.float32))
-    with pytest.raises(lm.ShapeError, match="no cell to pool"):
+    with pytest.raises(ShapeError, match="no cell to pool"):
         layer(np.ones((2, 3, 5, 0), np.float32))

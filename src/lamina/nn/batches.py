@@ -73,6 +73,8 @@ def predict(layer: BaseLayer, programs: Programs, x: Activity, batch_size: int) 
     bounds = batch_bounds(len(samples), batch_size)
     if len(bounds) == 2 or reads_first_axis_as_time(layer, lambda: samples[: bounds[1]]):
         return layer(samples[:], mode=Mode.INFERENCE)
+    if batch_size > 2 and bounds[-1] - bounds[-2] == 1:  # one sample would need a plan of its own
+        bounds[-2] -= 1
     results: list[np.ndarray] = []
     for start, stop in itertools.pairwise(bounds):
         outputs, structure = tables.flatten(layer(samples[start:stop], mode=Mode.INFERENCE))
