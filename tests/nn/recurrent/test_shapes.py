@@ -143,6 +143,20 @@ def test_an_initial_state_that_depends_on_the_batch(start):
         check(model, lambda *given: starting(*given, start), sequences(*shape))
 
 
+def test_a_cell_that_notes_the_batch():
+    class Noting(nn.Cell):
+        def initial_state(self, batch):
+            self.batch = batch
+            return np.zeros((batch, 1))
+
+        def forward(self, pair):
+            return pair[0] + self.batch, pair[1]
+
+    model = nn.RNN(Noting())
+    for batch in 3, 3, 4, 5, 3, 4:
+        assert (model(np.zeros((batch, 2, 1)))[0] == batch).all()
+
+
 def test_a_bad_length_is_told_against_the_steps_of_its_own_call():
     model = nn.RNN(nn.GRUCell(5))
     model(sequences(3, 9))

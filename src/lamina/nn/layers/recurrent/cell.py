@@ -1,9 +1,10 @@
 """The contract of a cell."""
 
 import functools
+import operator
 import weakref
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,8 @@ from lamina.nn.record import walk
 from lamina.tables import Activity, Structure
 
 Step = Callable[[Activity, Activity], tuple[Activity, Activity]]
+
+KEPT_BATCHES = 256
 
 
 class Cell(Layer):
@@ -64,7 +67,7 @@ def traced_state(layer: Layer, batch: int) -> Activity:
     if (row := _shared_row(state, size)) is None:
         return tracing.tensors_of(initial_state(layer, batch) if is_symbolic(batch) else state)
     # A user's method may do anything with the batch, so a guard calls it for each new one.
-    if not is_known and is_symbolic(batch) and not deferred(_SameRow(layer, row).__call__)(batch):
+    if not is_known and is_symbolic(batch) and not deferred(_same_row(layer, row))(batch):
         return tracing.tensors_of(initial_state(layer, batch))
     return tracing.tensors_of(row.structure.fill(row.leaves))
 
@@ -89,18 +92,29 @@ def _shared_row(state: Activity, batch: int) -> _Row | None:
     return None
 
 
-class _SameRow:
-    """Tells whether a cell starts a batch from `row`. Plans keep it, so it keeps no layer."""
+def _same_row(cell: Layer, row: _Row) -> Callable[[int], bool]:
+    """The test of whether `cell` starts a batch from `row`. Plans keep it, so it keeps no layer."""
+    reference, key = weakref.ref(cell), row.key
 
-    def __init__(self, layer: Layer, row: _Row) -> None:
-        self._layer, self._key = weakref.ref(layer), row.key
-
-    def __call__(self, batch: int) -> bool:
+    @functools.lru_cache(KEPT_BATCHES)
+    def is_same_row(batch: int) -> bool:
+        if (layer := reference()) is None:
+            return False
+        before = _attributes(layer)
         try:
-            row = _shared_row(initial_state(cast(Layer, self._layer()), batch), batch)
+            found = _shared_row(initial_state(layer, batch), batch)
         except Exception:  # tracing again will raise it, with the layer's name
             return False
-        return row is not None and row.key == self._key
+        # A method that notes the batch in an attribute may have changed what `forward` does.
+        after = _attributes(layer)
+        is_pure = len(before) == len(after) and all(map(operator.is_, before, after))
+        return is_pure and found is not None and found.key == key
+
+    return is_same_row
+
+
+def _attributes(layer: Layer) -> list[object]:
+    return [value for _, each in walk(layer) for value in vars(each).values()]
 
 
 def require_cell(layer: Layer) -> Cell:
