@@ -104,18 +104,18 @@ def _planning(cell: type, shapes: int) -> str:
             marks.append(time.perf_counter())
         return 1e3 * (2 * marks[1] - marks[0] - marks[2])
 
-    for shape in (32, 20), (5, 9), (2, 50):
+    for shape in (32, 21 + shapes), (5, 9), (2, 50):
         cost(*shape)
     before = jit.statistics.compiled + jit.statistics.loaded
     costs = [cost(random.integers(4, 33), 21 + index) for index in range(shapes)]
     kernels = jit.statistics.compiled + jit.statistics.loaded - before
-    middles = (f"{middle(costs):.0f}" for middle in (statistics.median, statistics.mean))
+    middles = (f"{middle(costs):.2f}" for middle in (statistics.median, statistics.mean))
     return line(f"{cell.__name__} 2×128", *middles, f"{kernels} in {shapes} shapes")
 
 
 def new_shapes(rounds: int) -> str:
     rows = [race.elsewhere(_planning, cell, 5 * rounds) for cell in (nn.LSTMCell, nn.GRUCell)]
-    return table(["Planning a training step", "Median, ms", "Mean, ms", "New kernels"], rows)
+    return table(["A training step on a new shape adds", "Median, ms", "Mean, ms", "New kernels"], rows)
 
 
 def _streaming(library: str, kind: str, units: int) -> Callable:
