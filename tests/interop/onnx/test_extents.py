@@ -205,6 +205,13 @@ def test_an_operator_on_images_takes_one_plan(kind, constants, attributes):
     assert count_plans(freed(model, 0, 2, 3), IMAGES) == 1
 
 
+def test_a_recurrence_takes_one_plan():
+    weights = normal(2, 12, 3), normal(2, 12, 3, seed=1)
+    options = {"hidden_size": 3, "direction": "bidirectional", "outputs": 3}
+    model = freed(single("LSTM", normal(5, 2, 3), *weights, **options), 0, 1)
+    assert count_plans(model, [(5, 2, 3), (3, 3, 3), (13, 4, 3), (2, 3, 3)], [(1, 1, 3)]) == 1
+
+
 class UNet(torch.nn.Module):
     def __init__(self):
         super().__init__()
