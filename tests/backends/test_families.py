@@ -94,6 +94,11 @@ def test_paired_products():
         check(lambda: nn.Linear(515), normal(301, 517), {"paired_convolution"})
 
 
+def test_a_long_product_is_paired_in_parts():
+    with settings.environment("avx512-amd"):
+        check(lambda: nn.Linear(256), normal(2, 9, 2 * 1205), {"paired_convolution"})
+
+
 def test_winners_of_one_spare_channel_stay_in_their_pixel():
     # LLVM once stored four bytes where a mask left one lane, and so overwrote the next pixel's.
     x = torch.randn(1, 17, 4, 6, requires_grad=True)

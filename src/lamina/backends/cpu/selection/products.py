@@ -4,6 +4,8 @@ import math
 import operator
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from lamina.backends.cpu.kernels.conv.channelwise import MAXIMUM, ReduceWindow
 from lamina.backends.cpu.kernels.gemm import pairs
 from lamina.backends.cpu.kernels.gemm.matmul import Product
@@ -17,7 +19,7 @@ from lamina.ir.extents import by_size_class, greatest, is_less, is_symbolic, may
 from lamina.ir.primitives.elementwise import Elementwise
 from lamina.ir.primitives.matmul import flipped
 from lamina.ir.primitives.movement import Concatenate, Pad, View
-from lamina.ir.primitives.windows import Windows
+from lamina.ir.primitives.windows import Window, Windows
 from lamina.ir.tensor import Tensor
 from lamina.rounding import divide_up
 
@@ -106,9 +108,25 @@ def sparse_or_paired(
         return sparse.SparseConvolution(windows, form)(x, packed, _nan_flags(matrix))
     if fixed and streams and rows != 1:  # few rows lose nothing, so one plan and one copy serve all
         rows = pairs.LEAST_ROWS
-    if in_loop or not pairs.is_profitable(target, rows, depth, columns, fixed):
+    parts = divide_up(depth, pairs.MOST_DEPTH)
+    if parts > 1 and (windows != POINT or depth % parts):
         return None
+    if in_loop or not pairs.is_profitable(target, rows, depth // parts, columns, fixed):
+        return None
+    if parts > 1:
+        return _paired_in_parts(target, x, matrix, parts)
     return pairs.PairedConvolution(windows, columns)(x, pairs.balanced_panels(target, matrix))
+
+
+def _paired_in_parts(target: Target, x: Tensor, matrix: Tensor, parts: int) -> Tensor:
+    """The sum of a product for each part of the depth. A row is taken as `parts` pixels."""
+    (depth, columns), products = matrix.shape, []
+    pixels = x.reshape(-1, x.shape[-2], parts, depth // parts)
+    for part, weights in enumerate(np.split(matrix, parts)):
+        operator = pairs.PairedConvolution((Window(1), Window(1, parts, before=-part)), columns)
+        products.append(operator(pixels, pairs.balanced_panels(target, weights)))
+    total: Tensor = sum(products[1:], products[0])
+    return total.reshape(*x.shape[:-1], columns)
 
 
 def sparse_cycles(context: Context, x: Tensor, weight: Tensor, rows: int) -> float:

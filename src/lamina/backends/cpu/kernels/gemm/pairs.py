@@ -25,6 +25,7 @@ from lamina.backends.cpu.codegen.language import (
     Index,
     Pointer,
     Value,
+    as_value,
     fma,
     lane_numbers,
     literal,
@@ -249,6 +250,8 @@ def paired_convolution(
         for at, _ in vectors(stride):
             (row + at).store((row + (at - stride)).load())
 
+    has_rows = as_value(blocking.rows) >= LEAST_ROWS
+
     def destinations(top: Index) -> Iterator[tuple[Index, Index]]:
         for row in valid_rows(SHAPE, end - top, epilogue):
             yield row, top + row
@@ -262,9 +265,7 @@ def paired_convolution(
             for shape in fitting_heights(SHAPE, end - top):
                 start = scratch() + (top - first) * stride
                 rows = [start + row * stride for row in range(shape.rows)]
-                _multiply(
-                    shape, rows, panel, depth, streams, writeback, blocking.rows >= LEAST_ROWS
-                )
+                _multiply(shape, rows, panel, depth, streams, writeback, has_rows)
             writeback.finish(partial(destinations, top))
 
 
