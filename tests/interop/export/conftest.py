@@ -29,6 +29,21 @@ class Exported:
             for theirs, ours in zip(self(x), expected, strict=True):
                 np.testing.assert_allclose(theirs, ours, rtol=1e-4, atol=1e-5, strict=True)
 
+    def check_agrees(self, *inputs):
+        """The file must be right where the model takes the input, and fail where it does not."""
+        for x in inputs:
+            try:
+                self.model(x, backend="numpy")
+            except (lm.LaminaError, AssertionError):
+                with pytest.raises(Exception, match="ONNXRuntimeError"):
+                    self(x)
+            else:
+                self.check(x)
+
+    @property
+    def operators(self):
+        return [node.op_type for node in onnx.load(self.path).graph.node]
+
     def check_import(self, x):
         """The file must also mean the same to `lm.load_onnx`."""
         loaded = lm.load_onnx(self.path)(x, backend="numpy")

@@ -133,32 +133,6 @@ def test_names_and_keys(tmp_path, normal):
     assert [path.name for path in tmp_path.iterdir()] == ["net.onnx"]
 
 
-@pytest.mark.parametrize(
-    ("function", "message"),
-    [
-        (lambda x: sum(x[:, step] for step in range(x.shape[1])), "is not that at"),
-        (lambda x: np.tanh(x) if x.shape[1] > 50 else x, "is not that at"),
-        (lambda x: np.tanh(x) if x.shape[1] == 1 else x, "is not that at"),
-        (lambda x: x * (2 if x.shape[1] > 50 else 3), "cannot follow"),
-        (lambda x: x + np.sin(np.arange(x.shape[1])), "cannot follow"),
-        (lambda x: x * np.log(x.shape[1]), "cannot follow"),
-    ],
-)
-def test_what_cannot_follow_an_axis_is_refused_until_it_is_fixed(
-    function, message, exported, normal
-):
-    with pytest.raises(lm.errors.ConversionError, match=f"Map.*{message}.*dynamic_axes"):
-        exported(traced(function), normal(2, 6))
-    exported(traced(function), normal(2, 6), dynamic_axes={"input": {0: "n"}}).check(normal(3, 6))
-
-
-def test_a_slice_of_too_short_an_axis_fails_in_the_runtime(exported, normal):
-    file = exported(traced(lambda x: x[:, :20].mean(1)), normal(2, 30))
-    file.check(normal(1, 21))
-    with pytest.raises(Exception, match="Reshape"):
-        file(normal(2, 10))
-
-
 def test_one_error_names_all_python_code_and_the_old_file_stays(tmp_path, normal):
     cell = nn.ResidualWrapper(nn.RNNCell(3), residual_fn=nn.NumpyLayer(sum))
     path = tmp_path / "net.onnx"

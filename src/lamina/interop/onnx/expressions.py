@@ -70,11 +70,11 @@ def _element(primitive: Elementwise | Cast, types: tuple[DType, ...], dtype: DTy
         and _is_exact(result, dtype)
     ):
         return result
-    return _computed(primitive, types, dtype, x)
+    return computed(primitive, types, dtype, x)
 
 
 @deferred
-def _computed(primitive: Any, types: tuple[DType, ...], dtype: DType, x: tuple[Any, ...]) -> Any:
+def computed(primitive: Any, types: tuple[DType, ...], dtype: DType, x: tuple[Any, ...]) -> Any:
     with np.errstate(all="ignore"):
         return np.asarray(primitive.evaluate(*map(np.asarray, x, types))).astype(dtype).item()
 

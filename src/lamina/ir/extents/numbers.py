@@ -478,6 +478,8 @@ def _equate(scope: Scope, p: Polynomial) -> None:
             _record(scope, polynomials.variable(number), "!=")
             p = rest
     if (solution := polynomials.solved(p)) is None:
+        if not scope.needs_equal_forms:
+            return
         # One at a time, and the last symbol first: it is often a width that never changes anyway.
         atoms = [scope.atoms[number] for number in polynomials.variables(p)]
         _expression(scope, max(atoms, key=lambda x: (x.function is None, x.number))).pin()

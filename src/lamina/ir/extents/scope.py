@@ -55,6 +55,9 @@ class Choice(NamedTuple):
 class Scope:
     """The extents of one trace. Once it is closed, they act as the numbers that they then had."""
 
+    needs_equal_forms = True
+    """Whether an equation that cannot be solved pins its atoms, as passes that use `same` need."""
+
     def __init__(self) -> None:
         self.given: list[int] = []
         """The extents of all inputs, one shape after another."""

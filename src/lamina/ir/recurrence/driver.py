@@ -119,7 +119,7 @@ def sequence_extents(sequences: Tensors, time_major: bool) -> tuple[int, int]:
 
 def _arguments(sequences: Tensors, state: Tensors, time_major: bool) -> tuple[Tensors, Tensors]:
     _, batch = sequence_extents(sequences, time_major)
-    if any(x.shape[:1] not in ((1,), (batch,)) for x in state):
+    if any(not same(x.shape[:1], (1,)) and x.shape[:1] != (batch,) for x in state):
         raise ShapeError(f"a state needs a row for each of {batch} sequences, but is {state}")
     steps = arguments_like(Spec((batch, *x.shape[2:]), x.dtype) for x in sequences)
     return steps, arguments_like(Spec((batch, *x.shape[1:]), x.dtype) for x in state)

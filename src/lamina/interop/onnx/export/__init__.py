@@ -1,15 +1,16 @@
 """Writing a model as ONNX.
 
-Traced shapes are concrete, so the model is traced at many sizes and each trace becomes a draft.
-The drafts may differ only in their constants, and those that do must follow a formula in the
-extents of earlier values. The file computes them by that formula.
+The model is traced with a symbol for each dynamic axis, and the file computes the expressions in
+those symbols from its inputs' shapes. A trace holds only while its guards do, so their other sides
+are traced too. The file picks the trace that holds, and fails in the runtime if none does.
 """
 
+import contextlib
 import os
 
 from lamina.errors import ArgumentError, needs_extra
 from lamina.interop.onnx.export.axes import DynamicAxes, Example
-from lamina.interop.onnx.export.probes import drafts_of
+from lamina.interop.onnx.export.families import Search
 from lamina.nn.layer import Layer, require_layer
 from lamina.tables import Activity
 
@@ -35,4 +36,7 @@ def export_onnx(
         from lamina.interop.onnx.export.assembly import assembled, save
     given = Example(model, example[0] if len(example) == 1 else example or named)
     axes = given.found_axes() if dynamic_axes is None else given.chosen_axes(dynamic_axes)
-    save(assembled(drafts_of(given, axes), axes, model.name), path)
+    with contextlib.ExitStack() as scopes:
+        search = Search(given, axes, scopes)
+        written = assembled(search.branches(), axes, search.may_be_empty, model.name)
+    save(written, path)

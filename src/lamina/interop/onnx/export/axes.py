@@ -9,8 +9,8 @@ import numpy as np
 
 from lamina.errors import ArgumentError
 from lamina.interop.onnx.export.draft import leaf_names
-from lamina.interop.onnx.export.formulas import RUN
 from lamina.ir import dtypes
+from lamina.ir.extents import present
 from lamina.ir.graph import Graph
 from lamina.ir.options import is_whole
 from lamina.ir.recurrence import Recurrence
@@ -20,6 +20,8 @@ from lamina.tables import Activity
 
 DynamicAxes: TypeAlias = Mapping[str, Mapping[int, str]]
 
+RUN = 8
+"""How many consecutive extents are tried, to meet every remainder."""
 ROOMY = 8
 """The least extent that is tried first. Smaller ones soon shrink to 1, which traces differently."""
 WHOLE = np.float64(2**24)
@@ -52,38 +54,50 @@ class Example:
         self._traced: dict[tuple[tuple[int, ...], ...], Graph | None] = {}
 
     def _trace(self, shapes: Sequence[tuple[int, ...]]) -> Graph:
-        zeros = (np.zeros((), dtype) for dtype in self._dtypes)
-        return tracing.trace(self.model, self._structure.fill(map(np.broadcast_to, zeros, shapes)))
+        pairs = zip(self._dtypes, shapes, strict=True)
+        zeros = [np.broadcast_to(np.zeros((), dtype), present(shape)) for dtype, shape in pairs]
+        return tracing.trace(self.model, self._structure.fill(map(tracing.Example, zeros, shapes)))
 
     def extent(self, place: Place) -> int:
         return self.graph.inputs[place.input].shape[place.axis]
 
-    def resized(self, sizes: Sizes) -> Graph | None:
-        """The graph at these sizes, if the model takes them."""
+    def _shapes(self, sizes: Sizes) -> tuple[tuple[int, ...], ...]:
         extents = {place: extent for group, extent in sizes.items() for place in group}
-        shapes = tuple(
+        return tuple(
             tuple(extents.get(Place(index, axis), own) for axis, own in enumerate(x.shape))
             for index, x in enumerate(self.graph.inputs)
         )
-        if shapes not in self._traced:
+
+    def traced(self, sizes: Sizes) -> Graph:
+        """The graph at these sizes, which may be symbols."""
+        return self._trace(self._shapes(sizes)) if sizes else self.graph
+
+    def resized(self, sizes: Sizes) -> Graph | None:
+        """The graph at these plain sizes, if the model takes them."""
+        if (shapes := self._shapes(sizes)) not in self._traced:
             try:
-                self._traced[shapes] = self._trace(shapes)
+                with np.errstate(all="ignore"):
+                    self._traced[shapes] = self._trace(shapes)
             except Exception:  # a user's forward may object in any way
                 self._traced[shapes] = None
         return self._traced[shapes]
 
-    def extents_to_try(self, group: Group) -> list[int]:
-        """Extents that the model takes: a run, to meet every remainder, and then distant ones."""
+    def _extents_taken(self, group: Group) -> Iterator[int]:
+        """Some extents that the model takes: of a run near the example's, and then distant ones."""
         own = max(self.extent(group[0]), 1)
         start = max(own, ROOMY)
-
-        def taken(extents: Sequence[int]) -> Iterator[int]:
-            return (extent for extent in extents if self.resized({group: extent}))
-
         near = [*range(start, start + RUN), *range(start - 1, 3, -1)[:RUN]]
         far = [2 * start + 5, 3 * own, 4 * own, 16 * own, 5 * start + 91]
-        run = itertools.islice(taken(near), RUN)
-        return list(dict.fromkeys([*run, *taken([extent for extent in far if extent >= ROOMY])]))
+        extents = dict.fromkeys([*near, *(extent for extent in far if extent >= ROOMY)])
+        return (extent for extent in extents if self.resized({group: extent}))
+
+    def starts(self, groups: Sequence[Group]) -> list[tuple[int, ...]]:
+        """Extents to trace at: some of which none are equal by chance, and then the example's."""
+        distinct: list[int] = []
+        for group in groups:
+            others = (extent for extent in self._extents_taken(group) if extent not in distinct)
+            distinct.append(next(others, None) or next(self._extents_taken(group)))
+        return [tuple(distinct), tuple(max(self.extent(group[0]), 1) for group in groups)]
 
     def chosen_axes(self, choice: DynamicAxes) -> dict[str, Group]:
         shapes = {name: x.shape for name, x in zip(self.names, self.graph.inputs, strict=True)}
@@ -137,7 +151,7 @@ class Example:
         return any(self.graph.inputs[place.input].ndim == 1 for place in group)
 
     def _is_dynamic(self, group: Group) -> bool:
-        return len(self.extents_to_try(group)) > 2
+        return len(list(itertools.islice(self._extents_taken(group), 3))) == 3
 
     def _groups(self, places: list[Place]) -> Iterator[Group]:
         """The sets of these axes, all of one extent in the example, that can change together."""

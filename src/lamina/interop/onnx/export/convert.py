@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from lamina import tables
+from lamina.errors import ConversionError
 from lamina.interop.onnx.export.draft import Draft, leaf_names, unused
 from lamina.interop.onnx.export.rules import rule_for
 from lamina.ir import composite, context, dtypes
@@ -24,9 +25,11 @@ from lamina.nn.tracing import TracedGraph
 from lamina.tables import Activity
 
 
-def drafted(graph: Graph) -> Draft:
+def drafted(graph: Graph, numbers: Iterator[int]) -> Draft:
     assert isinstance(graph, TracedGraph)
-    draft, keys = Draft(), held_parameters(graph.trace.root)
+    if reader := graph.trace.value_reader:
+        raise ConversionError(f"{reader}: a shape or a branch depends on the values of an input")
+    draft, keys = Draft(numbers), held_parameters(graph.trace.root)
     graph = _lowered(graph)
     for x, name in zip(graph.inputs, leaf_names(graph.input_structure, "input"), strict=True):
         draft.inputs.append(draft.bind(x, unused(name, draft.inputs)))

@@ -1,22 +1,21 @@
-"""An ONNX graph for one set of input shapes, as plain data that can be compared."""
+"""An ONNX graph for one family of input shapes, as plain data that can be compared."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from lamina.ir import context, dtypes
 from lamina.ir.dtypes import DType
+from lamina.ir.extents import is_symbolic, pinned, present, simplified
 from lamina.ir.parameter import Parameter
 from lamina.ir.tensor import Shape, Spec, Tensor
 from lamina.tables import LEAF, Structure
-
-ADVICE = "or leave that axis out of dynamic_axes"
 
 Operand: TypeAlias = Any
 """A tensor that has been converted, the name of a value, a constant, or None for no input."""
@@ -24,17 +23,17 @@ Operand: TypeAlias = Any
 
 @dataclass(frozen=True)
 class Step:
-    """An ONNX node. Values are numbered in order, so equal computations have equal steps."""
+    """An ONNX node."""
 
     operator: str
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     attributes: dict[str, Any]
-    label: str = field(compare=False)
+    label: str
 
 
 class Scope(NamedTuple):
-    """The graph of a loop's body."""
+    """The graph of a loop's body, or of a branch."""
 
     inputs: list[str]
     steps: list[Step]
@@ -42,14 +41,17 @@ class Scope(NamedTuple):
 
 
 class Literal(NamedTuple):
-    """A constant. Floats keep all their digits, which a formula for them must match."""
+    """A value that is known once the inputs' shapes are."""
 
-    value: np.ndarray
+    value: Any
+    """An array, or else an expression or a tuple that holds some."""
     dtype: DType
 
 
 class Draft:
-    def __init__(self) -> None:
+    def __init__(self, numbers: Iterator[int]) -> None:
+        self.numbers = numbers
+        """For the names of values. The drafts of one file share them."""
         self.steps: list[Step] = []
         self.inputs: list[str] = []
         self.outputs: dict[str, str] = {}
@@ -59,14 +61,23 @@ class Draft:
         self.specs: dict[str, Spec] = {}
         """Of the values that stand for traced tensors."""
         self.names: dict[Tensor, str] = {}
-        self._numbers = itertools.count()
 
     @property
-    def input_shapes(self) -> list[Shape]:
-        return [self.specs[name].shape for name in self.inputs]
+    def signature(self) -> str:
+        """What the branches of one file must agree on."""
+        specs = [(title, self.specs[name]) for title, name in self.outputs.items()]
+        return ", ".join(f"{title}: {len(x.shape)}-d {x.dtype}" for title, x in specs)
+
+    def depends(self, output: str, sources: Iterable[str]) -> bool:
+        """Whether the output of this name is computed from any of `sources`."""
+        reached = set(sources)
+        for step in self.steps:
+            if not reached.isdisjoint(step.inputs):
+                reached.update(step.outputs)
+        return self.outputs[output] in reached
 
     def fresh_name(self) -> str:
-        return f"%{next(self._numbers)}"
+        return f"%{next(self.numbers)}"
 
     def bind(self, tensor: Tensor, name: str) -> str:
         self.names[tensor], self.specs[name] = name, tensor.spec
@@ -74,9 +85,11 @@ class Draft:
 
     def constant(self, value: Any, dtype: DType | None = None) -> str:
         """Without `dtype`, floats are float32 and anything else, even nothing, is int64."""
-        array, name = np.asarray(value), self.fresh_name()
+        value = simplified(tuple(value) if isinstance(value, list) else value)
+        array, name = np.asarray(present(value)), self.fresh_name()
         is_float = array.dtype.kind == "f" and array.size
-        self.literals[name] = Literal(array, dtype or (dtypes.FLOAT if is_float else dtypes.INT))
+        dtype = dtype or (dtypes.FLOAT if is_float else dtypes.INT)
+        self.literals[name] = Literal(value if is_symbolic(value) else array, dtype)
         return name
 
     def name_of(self, operand: Operand) -> str:
@@ -92,6 +105,9 @@ class Draft:
             inputs.pop()
         outputs = [self.fresh_name() for _ in range(count)]
         label = context.origin.get().label
+        for key, value in attributes.items():  # a runtime cannot compute these
+            if not isinstance(value, Scope):
+                attributes[key] = [*map(pinned, value)] if type(value) is list else pinned(value)
         self.steps.append(Step(operator, tuple(inputs), tuple(outputs), attributes, label))
         return outputs
 
@@ -102,7 +118,7 @@ class Draft:
     def cast(self, operand: Operand, source: DType, target: DType) -> str:
         return self.name_of(operand) if source == target else self("Cast", operand, to=target)
 
-    def reshape(self, operand: Operand, shape: Shape) -> str:
+    def reshape(self, operand: Operand, shape: Shape | str) -> str:
         return self("Reshape", operand, shape, allowzero=1)
 
     @contextmanager

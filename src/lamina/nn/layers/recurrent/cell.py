@@ -110,7 +110,8 @@ def _same_row(cell: Layer, row: _Row) -> Callable[[int], bool]:
         is_pure = len(before) == len(after) and all(map(operator.is_, before, after))
         return is_pure and found is not None and found.key == key
 
-    return is_same_row
+    # An export passes the expression itself, since a file cannot call the method.
+    return lambda batch: not is_symbolic(batch) and is_same_row(batch)
 
 
 def _attributes(layer: Layer) -> list[object]:

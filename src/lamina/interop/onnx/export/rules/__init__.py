@@ -1,7 +1,7 @@
 """What each operator becomes in ONNX, with a module for each family.
 
 A rule takes the draft, the node and the node's arguments, and gives a value for each output. It
-writes sizes as constants, never as attributes, since only constants can follow a dynamic axis. A
+writes sizes as constants, never as attributes, since an attribute pins a dynamic axis. A
 composite that has no rule is replaced by its definition.
 """
 

@@ -5,6 +5,7 @@ Runtimes lack many kernels for booleans and narrow integers, so those are comput
 
 from typing import Any
 
+from lamina.errors import ConversionError
 from lamina.interop.onnx.export.draft import Draft, Operand, unused
 from lamina.interop.onnx.export.rules.table import rule
 from lamina.ir import dtypes
@@ -12,7 +13,7 @@ from lamina.ir.composites.noise import Noise
 from lamina.ir.dtypes import DType
 from lamina.ir.functions.reductions import Running
 from lamina.ir.primitives.elementwise import FUNCTIONS, Cast, Domain, Elementwise
-from lamina.ir.primitives.leaves import Constant, Float64Input, Input, Iota, RandomKey, Read
+from lamina.ir.primitives.leaves import Constant, Float64Input, Input, Iota, Number, RandomKey, Read
 from lamina.ir.primitives.matmul import MatMul
 from lamina.ir.primitives.reduction import Reduce
 from lamina.ir.recurrence.bodies import Argument
@@ -20,6 +21,7 @@ from lamina.ir.tensor import Tensor
 
 rule(Input, Float64Input, Argument)(lambda onnx, node: node.outputs[0])
 rule(Constant)(lambda onnx, node: onnx.constant(node.operator.evaluate(), node.operator.dtype))
+rule(Number)(lambda onnx, node: onnx.constant(node.operator.value, node.operator.dtype))
 rule(Cast)(lambda onnx, node, x: onnx("Cast", x, to=node.operator.dtype))
 rule(MatMul)(lambda onnx, node, a, b: onnx("MatMul", a, b))
 rule(RandomKey)(lambda onnx, node: 0)  # the runtime keeps its own generator
@@ -103,9 +105,14 @@ _LOGIC = {"bitwise_and": "And", "bitwise_or": "Or", "bitwise_xor": "Xor", "inver
 
 @rule(Elementwise, when=lambda node: node.operator.function in ("where", *_FUNCTIONS))
 def _elementwise(onnx: Draft, node: Any, *operands: Tensor) -> str:
-    function, dtype = node.operator.function, operands[-1].dtype
+    return elementwise(onnx, node.operator.function, operands[-1].dtype, *operands)
+
+
+def elementwise(onnx: Draft, function: str, dtype: DType, *operands: Operand) -> str:
     if function == "where":
         return choose(onnx, dtype, *operands)
+    if function not in _FUNCTIONS:
+        raise ConversionError(f"ONNX cannot compute {function}")
     if dtype == dtypes.BOOL and function in _LOGIC:
         return onnx(_LOGIC[function], *operands)
     meaning, values = _FUNCTIONS[function], [onnx.cast(x, dtype, wide(dtype)) for x in operands]

@@ -64,7 +64,7 @@ def _batch_norm(
 
 
 def _affine(model: Tensor, weight: Any = None, bias: Any = None) -> tuple[Any, Any]:
-    count = len(model)
+    count = model.shape[0]
     return [1.0] * count if weight is None else weight, [0.0] * count if bias is None else bias
 
 

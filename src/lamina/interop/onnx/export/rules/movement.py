@@ -8,6 +8,7 @@ from lamina.interop.onnx.export.rules.table import rule
 from lamina.ir import context, dtypes
 from lamina.ir.composites.checks import Checked
 from lamina.ir.composites.sequences import Chunks
+from lamina.ir.extents import greatest
 from lamina.ir.primitives.indexing import FirstEqual, Gather, ScatterAdd
 from lamina.ir.primitives.movement import Broadcast, Concatenate, Pad, Reshape, Slice, Transpose
 from lamina.ir.primitives.regions import Span
@@ -26,12 +27,16 @@ def _chunks(onnx: Draft, node: Any, x: Tensor) -> list[str]:
 
 @rule(Slice)
 def _slice(onnx: Draft, node: Any, x: Tensor) -> str:
-    region = node.operator.region
-    starts, steps = [span.start for span in region], [span.step for span in region]
-    stops = [span.stop if span.stop >= 0 else -(2**63) for span in region]
-    y = onnx("Slice", x, starts, stops, range(x.ndim), steps)
-    # A slice of too short an axis would shrink, unknown to the constants after it. This fails.
-    return onnx.reshape(y, node.outputs[0].shape)
+    starts, stops, steps = zip(*map(_ends, node.operator.region, x.shape), strict=True)
+    return onnx("Slice", x, starts, stops, range(x.ndim), steps)
+
+
+def _ends(span: Span, extent: int) -> tuple[int, int, int]:
+    """A span that runs backwards may end at -1, or start there if empty. ONNX would wrap that."""
+    if span.step > 0:
+        return span.start, span.stop, span.step
+    start = greatest(span.start, 0)
+    return start, start + span.length * span.step - extent, span.step
 
 
 @rule(Pad)
@@ -42,8 +47,9 @@ def _pad(onnx: Draft, node: Any, x: Tensor) -> str:
     for axis, (span, extent) in enumerate(zip(region, shape, strict=True)):
         if span.step != 1:  # each cell of the span gathers its element, and those between a zero
             ends = [0] * (x.ndim + axis) + [1] + [0] * (x.ndim - 1 - axis)
-            at = range(span.start, span.stop, span.step)
-            cells = [at.index(cell) if cell in at else -1 for cell in range(extent)]
+            places = onnx("Range", span.start, span.stop, span.step)
+            elements = onnx("Range", 0, span.length, 1)
+            cells = onnx("ScatterElements", onnx("Expand", -1, [extent]), places, elements)
             y, span = onnx("Gather", onnx("Pad", y, ends), cells, axis=axis), Span(0, extent)
         befores.append(span.start)
         afters.append(extent - span.start - span.length)
@@ -60,7 +66,7 @@ def _within(onnx: Draft, positions: Tensor, count: int, rank: int) -> tuple[str,
 
 @rule(Gather)
 def _gather(onnx: Draft, node: Any, table: Tensor, positions: Tensor) -> str:
-    safe, valid = _within(onnx, positions, len(table), node.outputs[0].ndim)
+    safe, valid = _within(onnx, positions, table.shape[0], node.outputs[0].ndim)
     rows = onnx("Gather", table, safe)
     return choose(onnx, table.dtype, valid, rows, onnx.constant(0, table.dtype))
 
@@ -79,7 +85,7 @@ def _scatter(onnx: Draft, node: Any, rows: Tensor, positions: Tensor) -> str:
 @rule(FirstEqual)
 def _first_equal(onnx: Draft, node: Any, positions: Tensor) -> str:
     safe, valid = _within(onnx, positions, node.operator.count, 1)
-    beyond, none = onnx.constant(len(positions), dtypes.INT), onnx.constant(-1, dtypes.INT)
+    beyond, none = onnx.constant(positions.shape[0], dtypes.INT), onnx.constant(-1, dtypes.INT)
     indices = choose(onnx, dtypes.INT, valid, onnx("Range", 0, beyond, 1), beyond)
     table = onnx("Expand", beyond, (node.operator.count,))
     firsts = onnx("ScatterElements", table, safe, indices, reduction="min")

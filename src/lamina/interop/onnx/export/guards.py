@@ -1,0 +1,160 @@
+"""The guards of a trace for export: where each came from, and sizes at which it fails."""
+
+import operator
+import os
+import traceback
+from collections.abc import Callable, Hashable, Iterable
+from types import CodeType, FrameType
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from lamina import errors
+from lamina.interop.onnx.export import sizes
+from lamina.interop.onnx.export.stand_ins import StandIns, StandInScope, ufunc
+from lamina.ir import context
+from lamina.ir.extents import Extent, Symbolic, simplified, symbols_for
+from lamina.ir.extents.binding import Evaluation
+from lamina.ir.extents.numbers import call, mapped
+from lamina.ir.extents.scope import Atom, Guard
+from lamina.ir.tensor import MOST_ELEMENTS
+
+Point: TypeAlias = tuple[int, ...]
+"""An extent for each dynamic axis."""
+
+_RELATIONS = {">=": operator.ge, "==": operator.eq, "!=": operator.ne}
+_LAMINA, _NUMPY = (os.path.dirname(module.__file__ or "") + os.sep for module in (errors, np))
+_EXTENTS = os.path.join(_LAMINA, "ir", "extents", "")
+NEAR = 16
+"""Every extent this close to a traced one is tried, which meets each remainder up to 32."""
+FARTHEST = 1 << 20
+
+
+class Site(NamedTuple):
+    """Where a guard was recorded."""
+
+    label: str
+    line: str
+    """The user's line."""
+    instruction: tuple[CodeType, int]
+    """The innermost one that handled the extent, which may be Lamina's."""
+
+
+class Neighbour(NamedTuple):
+    """A point that a move along `axis` reaches, across the guard from `site`."""
+
+    point: Point
+    axis: int
+    site: Site
+
+
+class Guards(StandInScope):
+    """A scope with a symbol for each dynamic axis. Since a symbol may be 1, all guards show."""
+
+    needs_equal_forms = False
+
+    def __init__(self, point: Point, stand_ins: StandIns) -> None:
+        super().__init__()
+        self.point, self.extents = point, symbols_for(self, point, lowest=1)
+        self.sites: dict[Hashable, Site] = {}
+        self._stand_ins = stand_ins
+        self._translations: dict[Atom, Any] = {}
+        self._printed: set[Hashable] = set()
+
+    def require(self, key: Hashable, guard: Guard) -> None:
+        super().require(key, guard)
+        stack = [frame for frame, _ in traceback.walk_stack(None)]
+        if any(frame.f_code is Symbolic._shown.__code__ for frame in stack):
+            self._printed.add(key)
+        frames = _callers()
+        user = next(f for f in frames if not f.f_code.co_filename.startswith((_LAMINA, _NUMPY)))
+        line = f"{user.f_code.co_filename}, line {user.f_lineno}"
+        instruction = frames[0].f_code, frames[0].f_lasti
+        self.sites[key] = Site(context.origin.get().label, line, instruction)
+        between = [f.f_code for f in frames[: frames.index(user)]]
+        if all(
+            code.co_filename.startswith(_NUMPY) or code.co_name == "__len__" for code in between
+        ):
+            self._stand_ins.note(user)
+
+    def forget_printing(self) -> None:
+        """Drop the pins that only an error's message needed, to leave the guards that led to it."""
+        for key in self._printed:
+            del self.guards[key]
+
+    def defers(self, function: Callable[..., Any]) -> bool:
+        return function in sizes.FUNCTIONS or function is sizes.PRIMITIVE
+
+    def ufunc(self, function: Any, inputs: tuple[Any, ...]) -> Any:
+        return ufunc(function, inputs) if self._stand_ins.serves(_callers()[0]) else None
+
+    @property
+    def conditions(self) -> dict[Hashable, Guard]:
+        """The guards, but for those that only keep a tensor within any machine's memory."""
+        return {
+            key: guard
+            for key, guard in self.guards.items()
+            if guard.relation != ">=" or guard.right > -MOST_ELEMENTS // 2
+        }
+
+    def broken(self, point: Point) -> Hashable | None:
+        """The key of the first guard that fails at `point`."""
+        at = Evaluation(self, point)
+        for key, (left, relation, right) in self.conditions.items():
+            try:
+                if not _RELATIONS[relation](at(left), right):
+                    return key
+            except (ArithmeticError, ValueError):
+                return key
+        return None
+
+    def neighbours(self, axes: Iterable[int]) -> list[Neighbour]:
+        """For each guard and axis, the closest points on either side at which it fails first."""
+        found: dict[Hashable, Neighbour] = {}
+        for axis in axes if self.conditions else ():
+            for extent in self._others(own := self.point[axis]):
+                if (key := self.broken(point := self.moved(axis, extent))) is not None:
+                    found.setdefault(
+                        (key, axis, extent > own), Neighbour(point, axis, self.sites[key])
+                    )
+        return list(found.values())
+
+    def translated(self, value: Any) -> Any:
+        """`value`, with the expressions of other traces in terms of this one's symbols."""
+        return simplified(mapped(value, self._expression))
+
+    def _expression(self, x: Any) -> Any:
+        if x.scope is self:
+            return x
+        if type(x) is not Extent:
+            return self._atom(x.atom)
+        total = 0
+        for monomial, term in x.terms:
+            for number in monomial:
+                term *= self._atom(x.scope.atoms[number])
+            total += term
+        return total
+
+    def _atom(self, atom: Atom) -> Any:
+        if atom.function is None:
+            return self.extents[atom.arguments[0]]
+        if atom not in self._translations:
+            self._translations[atom] = call(
+                atom.function, *mapped(atom.arguments, self._expression)
+            )
+        return self._translations[atom]
+
+    def moved(self, axis: int, extent: int) -> Point:
+        return (*self.point[:axis], extent, *self.point[axis + 1 :])
+
+    def _others(self, own: int) -> list[int]:
+        named = {abs(guard.right) + d for guard in self.conditions.values() for d in (-1, 0, 1)}
+        powers = {1 << bits for bits in range(FARTHEST.bit_length())}
+        extents = {*range(own - NEAR, own + NEAR + 1), *range(NEAR), *named, *powers, *self.point}
+        return sorted([n for n in extents if 0 < n <= FARTHEST], key=lambda n: (abs(n - own), -n))
+
+
+def _callers() -> list[FrameType]:
+    """The frames that led to the present use of an extent, innermost first."""
+    frames = [frame for frame, _ in traceback.walk_stack(None)]
+    return [f for f in frames if not f.f_code.co_filename.startswith((_EXTENTS, __file__))]
