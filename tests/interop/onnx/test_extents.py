@@ -190,7 +190,6 @@ ON_IMAGES = [
     ("DepthToSpace", [], {"blocksize": 2}),
     ("Pad", [np.array([0, 0, 2, -1, 0, 0, 1, 2])], {"mode": "reflect"}),
     ("Split", [], {"axis": 3, "num_outputs": 2, "outputs": 2}),
-    ("CumSum", [np.array(3)], {"exclusive": 1, "reverse": 1}),
     ("ArgMax", [], {"axis": 3, "select_last_index": 1}),
     ("Hardmax", [], {}),
     ("ReduceLogSumExp", [np.array([0, 2])], {}),
@@ -203,6 +202,12 @@ ON_IMAGES = [
 def test_an_operator_on_images_takes_one_plan(kind, constants, attributes):
     model = single(kind, normal(*IMAGES[0]), *constants, opset=19, **attributes)
     assert count_plans(freed(model, 0, 2, 3), IMAGES) == 1
+
+
+@pytest.mark.parametrize(("element", "plans"), [(7, 1), (1, 4)])
+def test_running_sums_take_one_plan_for_integers_and_one_an_octave_for_floats(element, plans):
+    body = f"t = Cast<to={element}>(x) y = CumSum<exclusive=1, reverse=1>(t, i1)"
+    assert count_plans(on_matrix(body), MATRICES) == plans
 
 
 def test_a_recurrence_takes_one_plan():
