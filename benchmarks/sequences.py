@@ -115,7 +115,9 @@ def _planning(cell: type, shapes: int) -> str:
 
 def new_shapes(rounds: int) -> str:
     rows = [race.elsewhere(_planning, cell, 5 * rounds) for cell in (nn.LSTMCell, nn.GRUCell)]
-    return table(["A training step on a new shape adds", "Median, ms", "Mean, ms", "New kernels"], rows)
+    return table(
+        ["A training step on a new shape adds", "Median, ms", "Mean, ms", "New kernels"], rows
+    )
 
 
 def _streaming(library: str, kind: str, units: int) -> Callable:

@@ -141,8 +141,8 @@ class Tensor:
 
     def _has_no_value(self, *_: Any, **__: Any) -> NoReturn:
         raise TraceError(
-            "a traced tensor has no values yet, because forward runs once per shape and not once "
-            "per call; choose between values with np.where, or use an nn.NumpyLayer"
+            "a traced tensor has no values yet, because forward runs once and not at "
+            "each call; choose between values with np.where, or use an nn.NumpyLayer"
         )
 
     __bool__ = __float__ = __int__ = __index__ = __array__ = item = tolist = _has_no_value

@@ -111,7 +111,7 @@ def require_repeatable(
             with located(state.label("", root)):
                 raise TraceError(
                     "traced code uses Python's or NumPy's random numbers, or the clock, but it "
-                    "runs once per shape and not once per call; use lm.ops.random_uniform or "
+                    "runs once and not at each call; use lm.ops.random_uniform or "
                     "random_normal, an input, or an nn.NumpyLayer"
                 )
         if states() == before:

@@ -40,7 +40,7 @@ class BatchPrograms:
         return self._programs.find(self._model, purpose, record, given)
 
     def run(self, purpose: Hashable, x: Activity, y: Activity) -> list[np.ndarray]:
-        """The outputs of the graph `record(purpose, x, y)`, which is called once per shape."""
+        """The outputs of the graph `record(purpose, x, y)`, which is called once per family."""
         signature, validity = None, self._programs.validity
         if type(x) is type(y) is np.ndarray:
             layouts = x.shape, x.strides, x.dtype, y.shape, y.strides, y.dtype

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
@@ -37,7 +38,7 @@ from lamina.backends.cpu.target import Target
 from lamina.ir import parameter
 from lamina.ir.context import Origin, Phase
 from lamina.ir.convert import ConvertBase
-from lamina.ir.dtypes import BOOL, INT, DType
+from lamina.ir.dtypes import BOOL, FLOAT, INT, DType
 from lamina.ir.extents import deferred
 from lamina.ir.graph import Graph, Node
 from lamina.ir.parameter import Parameter
@@ -69,6 +70,10 @@ def _constant(values: np.ndarray) -> Strided:
 @deferred
 def _bits(value: float, dtype: DType) -> int:
     """The word whose first bytes are `value` in `dtype`."""
+    if type(value) is int and dtype.kind in "iu":
+        return value
+    if dtype == FLOAT and abs(value) < 1e38:  # NumPy would take several times as long
+        return int.from_bytes(struct.pack("<f", value), "little")
     with np.errstate(all="ignore"):
         return int.from_bytes(np.array(value).astype(dtype).tobytes(), "little", signed=True)
 

@@ -4,8 +4,6 @@ import math
 import operator
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from lamina.backends.cpu.kernels.conv.channelwise import MAXIMUM, ReduceWindow
 from lamina.backends.cpu.kernels.gemm import pairs
 from lamina.backends.cpu.kernels.gemm.matmul import Product
@@ -16,6 +14,7 @@ from lamina.backends.cpu.kernels.geometry import POINT
 from lamina.backends.cpu.selection.gradients import weight_gradient
 from lamina.backends.cpu.target import Target
 from lamina.ir.extents import by_size_class, greatest, is_less, is_symbolic, may_exceed
+from lamina.ir.functions.shapes import split
 from lamina.ir.primitives.elementwise import Elementwise
 from lamina.ir.primitives.matmul import flipped
 from lamina.ir.primitives.movement import Concatenate, Pad, View
@@ -122,7 +121,7 @@ def _paired_in_parts(target: Target, x: Tensor, matrix: Tensor, parts: int) -> T
     """The sum of a product for each part of the depth. A row is taken as `parts` pixels."""
     (depth, columns), products = matrix.shape, []
     pixels = x.reshape(-1, x.shape[-2], parts, depth // parts)
-    for part, weights in enumerate(np.split(matrix, parts)):
+    for part, weights in enumerate(split(matrix, parts)):
         operator = pairs.PairedConvolution((Window(1), Window(1, parts, before=-part)), columns)
         products.append(operator(pixels, pairs.balanced_panels(target, weights)))
     total: Tensor = sum(products[1:], products[0])
