@@ -48,7 +48,7 @@ def main() -> None:
     print(f"\n{text}")
     if arguments.write:
         report.publish("workloads", text)
-        report.publish("headline", report.headline(rows), report.DOCS.parent / "README.md")
+        report.publish_headline(report.headline(rows))
         report.draw(rows)
 
 

@@ -103,16 +103,26 @@ def tables(rows: list[Row]) -> str:
     return "\n\n".join([*parts, table(headings, list(map(Row.costs, rows)))])
 
 
-def headline(rows: list[Row]) -> str:
-    lines = [
-        line(
-            f"{kind}, {len(some)} networks",
-            f"**{_mean(some):.2f}×**",
-            *(f"{end(row.ratio for row in some):.1f}×" for end in (min, max)),
-        )
+def summary(title: str, ratios: list[float]) -> str:
+    """A line of the README's headline."""
+    mean = statistics.geometric_mean(ratios)
+    return line(title, f"**{mean:.2f}×**", f"{min(ratios):.1f}×", f"{max(ratios):.1f}×")
+
+
+def headline(rows: list[Row]) -> list[str]:
+    return [
+        summary(f"{kind}, {len(some)} networks", [row.ratio for row in some])
         for kind, some in _by_kind(rows).items()
     ]
-    return table(["Speed against the fastest peer", "Geometric mean", "Least", "Most"], lines)
+
+
+def publish_headline(lines: list[str]) -> None:
+    """Put `lines` in the README's table, in place of those with the same first words."""
+    page = DOCS.parent / "README.md"
+    old = page.read_text("utf-8").partition("<!-- headline -->")[2].partition("<!-- end -->")[0]
+    by_kind = {each.partition(",")[0]: each for each in [*old.strip().splitlines()[2:], *lines]}
+    headings = ["Speed against the fastest peer", "Geometric mean", "Least", "Most"]
+    publish("headline", table(headings, list(by_kind.values())), page)
 
 
 def publish(section: str, text: str, page: Path = DOCS / "performance.md") -> None:

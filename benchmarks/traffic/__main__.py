@@ -129,6 +129,10 @@ def main() -> None:
     print(f"\n{text}")
     if arguments.write:
         report.publish("cold traffic" if arguments.cold else "traffic", text)
+    if arguments.write and not arguments.cold:
+        ratios = [row.ratio for row in rows]
+        title = f"Requests of changing shapes, planning included, {len(rows)} cases"
+        report.publish_headline([report.summary(title, ratios)])
 
 
 if __name__ == "__main__":
