@@ -25,8 +25,8 @@ def variants(example: Example, state: State, training: bool) -> list[Recording]:
         extents = {axis: n for group, n in zip(groups, choice, strict=True) for axis in group}
         ones = [axis for axis, extent in extents.items() if extent == 1]
         resized = general.example.resized(extents)
-        if not ones and resized.shapes == general.example.shapes:
-            found.append(general)
+        if general.program.conditions.hold_for(resized.shapes):
+            found += [] if any(each is general for each in found) else [general]
         else:
             with contextlib.suppress(ConversionError):  # these shapes stay refused
                 found.append(record(resized, state, training, ones))
