@@ -195,6 +195,20 @@ def test_a_later_recording_has_the_module_as_it_was_and_the_weights_as_they_are(
     assert_close(frozen, expected.eval()(x))
 
 
+def test_a_cache_that_grows_is_no_obstacle():
+    class Cached(nn.Module):
+        positions = None
+
+        def forward(self, x):
+            if self.positions is None or len(self.positions) < len(x):
+                self.positions = torch.arange(len(x))
+            return x + self.positions[: len(x)] * (2 if len(x) > 4 else 1)
+
+    model = lm.from_torch(Cached(), torch.ones(3))
+    for length in (7, 2, 9):
+        assert_predicts(model, Cached(), torch.randn(length), backend="numpy")
+
+
 @pytest.mark.filterwarnings("ignore:.*weight_norm.*")
 def test_a_module_with_weight_norm_is_recorded_later():
     module = Branching()
@@ -241,6 +255,13 @@ class Accumulating(Branching):
         return self.short(x) + self.total
 
 
+class Remembering(Branching):
+    def forward(self, x):
+        if len(x) > 4:
+            self.gain = 3
+        return self.short(x) * self.gain
+
+
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
@@ -248,6 +269,7 @@ class Accumulating(Branching):
         (locked, "cannot be copied"),
         (unsupported, "aten.sort"),
         (Accumulating, "'total'"),
+        (Remembering, "differs from PyTorch's"),
     ],
 )
 def test_what_cannot_be_recorded_later_is_refused_and_the_layer_stays_usable(make, cause):

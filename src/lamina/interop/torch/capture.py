@@ -112,6 +112,9 @@ class _Later(Source):
                 "changed since the import"
             )
         found = again.checked(recording, training)
+        if first.changes_attributes or recording.changes_attributes:  # the other path may read them
+            both = replace(original, alternatives=(found,))
+            Check(again.layer, both, first, again.state, training).run(example, False)
         self._updated, self._constants = linker.updated, self._constants | linker.constants
         return replace(found, gradient_refusal=found.gradient_refusal or original.gradient_refusal)
 

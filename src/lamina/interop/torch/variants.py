@@ -20,7 +20,7 @@ def variants(example: Example, state: State, training: bool) -> list[Recording]:
     general = _general(example, state, training)
     groups = _groups(example, general.unit_axes)
     own = [example.extent(min(group)) for group in groups]
-    found = []
+    found: list[Recording] = []
     for choice in itertools.product(*[(n, SEVERAL if n == 1 else 1) for n in own]):
         extents = {axis: n for group, n in zip(groups, choice, strict=True) for axis in group}
         ones = [axis for axis, extent in extents.items() if extent == 1]
