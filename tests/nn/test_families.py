@@ -4,6 +4,8 @@ import functools
 
 import numpy as np
 import pytest
+import torch
+from torch.nn import functional
 
 import lamina as lm
 from lamina import nn, ops
@@ -66,6 +68,7 @@ ON_IMAGES = {
     "ceil mode": lambda: nn.AvgPool(2, ceil_mode=True),
     "global pools": lambda: nn.MaxPool(None) + nn.AvgPool(None),
     "adaptive": mapped(lambda x: [AdaptivePooling((4, 3), f)(x) for f in ("mean", "max")]),
+    "replayed": lambda: nn.GraphLayer(lm.trace(nn.AvgPool(None), np.ones(IMAGES[0], np.float32))),
     "repeat": lambda: nn.Upsample(scale_factor=(2, 3)),
     "nearest": lambda: nn.Upsample(14),
     "bilinear": lambda: nn.Upsample(scale_factor=2, mode="bilinear", align_corners=True),
@@ -98,6 +101,37 @@ def test_one_plan_serves_all_shapes_forward_and_backward(name):
             expected = lm.forward_backward(model, x, slopes, backend="numpy")
             assert_close(lm.forward_backward(model, x, slopes), expected)
     assert len(made) == 1
+
+
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
+@pytest.mark.parametrize("options", [{"size": 100}, *[{"scale_factor": f} for f in (0.7, 3, 41)]])
+def test_resizing_picks_the_cells_that_pytorch_does_at_every_length(mode, options):
+    model = nn.Upsample(mode=mode, **options)
+    with plans_made() as made:
+        for length in range(2, 130):
+            x = np.arange(length, dtype=np.float32)[None, None]
+            expected = functional.interpolate(torch.tensor(x), mode=mode, **options)
+            np.testing.assert_array_equal(model(x), expected)
+    np.testing.assert_array_equal(model(x, backend="numpy"), expected)
+    assert len(made) <= 2
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (AdaptivePooling((5, 7), "mean"), torch.nn.AdaptiveAvgPool2d((5, 7))),
+        (AdaptivePooling((5, 7), "max"), torch.nn.AdaptiveMaxPool2d((5, 7))),
+        (nn.MaxPool(None), torch.nn.AdaptiveMaxPool2d(1)),
+    ],
+)
+def test_pooling_to_a_size_matches_pytorch_with_ties(ours, theirs):
+    model, random = mapped(ours)(), np.random.default_rng(0)
+    for shape in [*IMAGES, (2, 8, 3, 21)]:
+        x = torch.tensor(random.integers(0, 3, shape), dtype=torch.float32, requires_grad=True)
+        y = theirs(x)
+        y.backward(slopes := torch.tensor(random.standard_normal(y.shape, np.float32)))
+        found = lm.forward_backward(model, x.detach().numpy(), slopes.numpy())
+        assert_close(found[:2], (y.detach().numpy(), x.grad.numpy()))
 
 
 LOSSES = {

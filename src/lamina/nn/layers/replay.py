@@ -153,7 +153,7 @@ class GraphLayer(Layer):
         for tensor, spec in zip(given, specs, strict=True):
             if spec.dtype.kind != "f" and not np.can_cast(tensor.dtype, spec.dtype):
                 raise DTypeError(f"the graph takes {spec}, but got {tensor.spec}")
-            if tensor.shape != spec.shape and self._shape_reader is not None:
+            if self._shape_reader is not None and tensor.shape != spec.shape:
                 raise ShapeError(
                     f"the graph holds only for shape {spec.shape}, not {tensor.shape}, because "
                     f"{self._shape_reader} may have built extents into it; trace it again"
