@@ -34,7 +34,7 @@ class Exported:
         for x in inputs:
             try:
                 self.model(x, backend="numpy")
-            except (lm.LaminaError, AssertionError):
+            except (lm.LaminaError, AssertionError, IndexError, ValueError):
                 with pytest.raises(Exception, match="ONNXRuntimeError"):
                     self(x)
             else:

@@ -15,6 +15,7 @@ from lamina import nn
 from .test_traced import traced
 
 PLANE = {"input": {0: "batch", 2: "height", 3: "width"}}
+TABLE = np.sin(np.arange(512))
 LENGTHS = [*range(1, 12), 31, 50, 51, 64, 511, 512, 513, 600]
 
 
@@ -77,6 +78,14 @@ FOLLOWED = {
     "a product": lambda x: x.reshape(int(np.prod(x.shape))),
     "an array": lambda x: x[..., None] * (np.arange(2) / x.shape[1] + np.array(x.shape)),
     "a range": lambda x: x + np.sin(np.arange(0, x.shape[1] / 4, 0.25)) + np.eye(*x.shape, 1),
+    "float64 arrays": lambda x: (
+        x + (np.arange(x.shape[1]) * 0.29).astype(int) + np.cos(np.arange(x.shape[1]) * 1e4 / 3)
+    ),
+    "a cast array": lambda x: x * np.arange(x.shape[1]).astype(float),
+    "a float64 range": lambda x: x * np.floor(np.arange(0.1, x.shape[1], 1.0) * 10 - 1),
+    "NumPy's types": lambda x: (x / np.sqrt(np.float32(x.shape[1]))).astype(np.float32),
+    "a tiled array": lambda x: np.concatenate([np.tile(TABLE[:2], (len(x), 1)), x], 1),
+    "a table": lambda x: x + TABLE[: x.shape[1]] * TABLE[np.arange(x.shape[1]) // 2],
     "an assertion": shortened,
     "a branch": lambda x: np.tanh(x) if x.shape[1] > 50 else x * 2,
     "a branch on 1": lambda x: np.tanh(x) if len(x) == 1 else x,
@@ -94,6 +103,34 @@ def test_at_every_size(name, exported, normal):
     file.check_agrees(*(normal(*shape) for shape in itertools.product((1, 3), LENGTHS)))
     file.check_import(normal(2, 12))
     assert np.__name__ == "numpy" and sqrt is math.sqrt and not {"len", "int"} & globals().keys()
+
+
+class Masked(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.mask = np.tri(16, dtype=bool)
+
+    def forward(self, x):
+        time = x.shape[1]
+        return np.where(self.mask[:time, :time], x @ x.mT, 0)
+
+
+def test_an_attribute_that_is_cut_to_size(exported, normal):
+    model = Masked()
+    mask, file = model.mask, exported(model, normal(1, 5, 2))
+    file.check_agrees(*(normal(2, time, 2) for time in (1, 7, 16, 17)))
+    assert model.mask is mask
+
+
+def test_a_change_through_a_view_is_noticed(exported, normal):
+    def shifted(x):
+        offsets = np.zeros(x.shape)
+        tail = offsets[:, 1:]
+        tail += 1
+        return x + offsets
+
+    with pytest.raises(lm.errors.ConversionError, match="computes something else"):
+        exported(traced(shifted), np.zeros((2, 6)))
 
 
 def assigned_mask(x):

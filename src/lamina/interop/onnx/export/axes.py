@@ -7,9 +7,11 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from lamina.errors import ArgumentError
+from lamina import backends
+from lamina.errors import ArgumentError, RangeError
+from lamina.interop.onnx.export.arrays import in_float64
 from lamina.interop.onnx.export.draft import leaf_names
-from lamina.ir import dtypes
+from lamina.ir import dtypes, passes
 from lamina.ir.extents import present
 from lamina.ir.graph import Graph
 from lamina.ir.options import is_whole
@@ -48,7 +50,7 @@ class Example:
         leaves, self._structure = inputs.flatten(x)  # with the names of any columns
         arrays = [dtypes.numeric_array(leaf) for leaf in leaves]
         self._dtypes = [_declared(array) for array in arrays]
-        self.model = model
+        self.model, self._arrays = model, arrays
         self.graph = self._trace([array.shape for array in arrays])
         self.names = leaf_names(self.graph.input_structure, "input")
         self._traced: dict[tuple[tuple[int, ...], ...], Graph | None] = {}
@@ -81,6 +83,24 @@ class Example:
             except Exception:  # a user's forward may object in any way
                 self._traced[shapes] = None
         return self._traced[shapes]
+
+    def agrees_with(self, graph: Graph) -> bool:
+        """Whether `graph` gives the model's results, on inputs like the example."""
+        random = np.random.default_rng(0)
+        arrays = [
+            (random.standard_normal(x.shape) if x.dtype.kind == "f" else x).astype(dtype)
+            for x, dtype in zip(self._arrays, self._dtypes, strict=True)
+        ]
+        graphs = [backends.prepare(each) for each in (self.graph, in_float64(graph))]
+        if passes.is_noisy(graphs[0]):
+            return True
+        runs = [backends.compile_graph(each, "numpy", backends.Workspace()) for each in graphs]
+        try:
+            with np.errstate(all="ignore"):
+                pairs = zip(runs[0](*arrays), runs[1](*arrays), strict=True)
+        except RangeError:  # the example's indices are only placeholders
+            return True
+        return all(a.shape == b.shape and np.allclose(a, b, 1e-3, 1e-3, True) for a, b in pairs)
 
     def _extents_taken(self, group: Group) -> Iterator[int]:
         """Some extents that the model takes: of a run near the example's, and then distant ones."""

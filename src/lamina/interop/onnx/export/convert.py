@@ -5,6 +5,7 @@ from typing import Any
 
 from lamina import tables
 from lamina.errors import ConversionError
+from lamina.interop.onnx.export.arrays import in_float64
 from lamina.interop.onnx.export.draft import Draft, leaf_names, unused
 from lamina.interop.onnx.export.rules import rule_for
 from lamina.ir import composite, context, dtypes
@@ -44,7 +45,7 @@ def drafted(graph: Graph, numbers: Iterator[int]) -> Draft:
 
 def _lowered(graph: Graph) -> Graph:
     """`graph` with the definitions of the composites that have no rule. Effects are dropped."""
-    return _expanded(keep_precision(_expanded(graph, spared=Standardize)))
+    return _expanded(keep_precision(in_float64(_expanded(graph, spared=Standardize))))
 
 
 def _expanded(graph: Graph, spared: type | None = None) -> Graph:

@@ -13,14 +13,21 @@ from lamina.interop.onnx.export.draft import Draft
 from lamina.interop.onnx.export.equivalence import covers
 from lamina.interop.onnx.export.guards import Guards, Neighbour, Point, Site
 from lamina.interop.onnx.export.stand_ins import StandIns
-from lamina.ir.extents import is_symbolic, same
+from lamina.ir import dtypes
+from lamina.ir.extents import same
+from lamina.ir.graph import Graph
 
 MOST_FAMILIES = 48
 MOST_FAILURES = 48
 MOST_PINS = 4
 """A line that fixes an axis at so many extents in turn would do so at any."""
+PERIOD = 2**10 * 3**2 * 5 * 7
+"""A step that keeps the usual remainders, and so tells a test of one from a pin."""
 SMALL = 3
 """Extents up to this are often singled out by chance, as when a slice comes out empty."""
+
+
+_TENSORS = "in an export, an array of a dynamic size is a traced tensor, with which the model"
 
 
 class Family(NamedTuple):
@@ -62,6 +69,7 @@ class Search:
     def branches(self) -> list[Branch]:
         """The drafts that differ, the most general first."""
         self._explore()
+        self._check_stand_ins()
         branches: list[Branch] = []
         for guards, draft in sorted(self._families, key=lambda each: len(_fixed(each.guards))):
             if branch := next((b for b in branches if covers(b.draft, draft, guards)), None):
@@ -121,15 +129,29 @@ class Search:
                 guards.forget_printing()
                 return _Failure(guards, error)
             advice = (
-                "in an export, a dynamic extent is an expression and an array of that size is a "
-                f"traced tensor, with which the model fails ({error.args[0] if error.args else ''}"
-                "); avoid that"
+                f"{_TENSORS} fails ({error.args[0] if error.args else repr(error)}); avoid that"
             )
             place = (error.location, error.line) if isinstance(error, LaminaError) else (None, None)
             raise _refusal(advice, self._axes, *place) from error
         if self._stand_ins.has_grown:
             return self._traced(point)
-        return Family(guards, drafted(graph, self._numbers))
+        draft = drafted(graph, self._numbers)
+        if self._stand_ins:
+            _narrow(draft, self._example.graph)
+        return Family(guards, draft)
+
+    def _check_stand_ins(self) -> None:
+        """A tensor does not act as an array in all ways: `+=` changes none of its views."""
+        point = tuple(self._example.extent(group[0]) for group in self._axes.values())
+        if not self._stand_ins or not all(point):
+            return
+        with Guards(point, self._stand_ins) as guards, self._stand_ins.installed():
+            graph = self._example.traced(
+                dict(zip(self._axes.values(), guards.extents, strict=True))
+            )
+        if not self._example.agrees_with(graph):
+            advice = f"{_TENSORS} computes something else; avoid changing arrays in place"
+            raise _refusal(advice, self._axes, None, None)
 
     def _check_pins(self, guards: Guards) -> None:
         for axis, site in _fixed(guards).items():
@@ -153,6 +175,14 @@ class Search:
             raise _refusal(advice, self._axes, site.label, site.line)
 
 
+def _narrow(draft: Draft, plain: Graph) -> None:
+    """`astype(float)` on a stand-in makes results float64, which an array would not."""
+    for (title, name), y in zip(list(draft.outputs.items()), plain.outputs, strict=False):
+        if (spec := draft.specs[name]).dtype == dtypes.DOUBLE and y.dtype == dtypes.FLOAT:
+            draft.outputs[title] = name = draft.cast(name, spec.dtype, y.dtype)
+            draft.specs[name] = spec._replace(dtype=y.dtype)
+
+
 def _unsqueeze(family: Family, general: Draft) -> None:
     """Give results back the axes that `squeeze` took because a dynamic extent was 1."""
     guards, draft = family
@@ -167,13 +197,13 @@ def _unsqueeze(family: Family, general: Draft) -> None:
 
 def _fixed(guards: Guards) -> dict[int, Site]:
     """The axes that a trace left with only one extent, each with the guard that fixed it."""
-    found = {}
-    for axis, extent in enumerate(guards.point):
-        if not is_symbolic(guards.extents[axis]):
-            key = guards.broken(guards.moved(axis, 2 * extent + 61))
-            if key is not None:
-                found[axis] = guards.sites[key]
-    return found
+    equations = [key for key, guard in guards.conditions.items() if guard.relation == "=="]
+    return {
+        axis: guards.sites[key]
+        for key in reversed(equations)
+        for axis, extent in enumerate(guards.point)
+        if not any(guards.holds(key, guards.moved(axis, extent + step)) for step in (1, PERIOD))
+    }
 
 
 def _refusal(

@@ -97,16 +97,17 @@ class Guards(StandInScope):
             if guard.relation != ">=" or guard.right > -MOST_ELEMENTS // 2
         }
 
+    def holds(self, key: Hashable, point: Point, at: Evaluation | None = None) -> bool:
+        left, relation, right = self.guards[key]
+        try:
+            return bool(_RELATIONS[relation]((at or Evaluation(self, point))(left), right))
+        except (ArithmeticError, ValueError):
+            return False
+
     def broken(self, point: Point) -> Hashable | None:
         """The key of the first guard that fails at `point`."""
         at = Evaluation(self, point)
-        for key, (left, relation, right) in self.conditions.items():
-            try:
-                if not _RELATIONS[relation](at(left), right):
-                    return key
-            except (ArithmeticError, ValueError):
-                return key
-        return None
+        return next((key for key in self.conditions if not self.holds(key, point, at)), None)
 
     def neighbours(self, axes: Iterable[int]) -> list[Neighbour]:
         """For each guard and axis, the closest points on either side at which it fails first."""

@@ -13,18 +13,15 @@ import math
 import operator
 import re
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType, ModuleType
 from typing import Any
 
 import numpy as np
 
-from lamina.ir import dtypes
-from lamina.ir.extents import SYMBOLIC, Scope, as_extent, greatest, least, same
+from lamina.interop.onnx.export import arrays
+from lamina.ir.extents import SYMBOLIC, Scope, greatest, least
 from lamina.ir.extents.numbers import call, expressions_in
-from lamina.ir.primitives.elementwise import cast
-from lamina.ir.primitives.leaves import Iota, as_tensor
-from lamina.ir.primitives.movement import broadcast
 from lamina.ir.tensor import Tensor
 
 Namespace = dict[str, Any]
@@ -34,37 +31,8 @@ class StandInScope(Scope):
     """Stand-ins act on the extents of these scopes alone, and so on no other thread's traces."""
 
 
-def _typed(x: Any, dtype: Any) -> Tensor:
-    return as_tensor(x) if dtype is None else cast(as_tensor(x), dtypes.canonical(dtype))
-
-
-def _full(shape: Any, fill_value: Any, dtype: Any = None) -> Tensor:
-    extents = shape if isinstance(shape, tuple | list) else [shape]
-    return broadcast(_typed(fill_value, dtype), tuple(map(as_extent, extents)))
-
-
-def _arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Tensor:
-    start, stop = (0, start) if stop is None else (start, stop)
-    is_whole = all(isinstance(n, int | np.integer) for n in (start, stop, step))
-    count = -((start - stop) // step) if is_whole else math.ceil((stop - start) / step)
-    positions = Iota((greatest(count, 0),))()
-    return _typed(
-        positions if same((start, step), (0, 1)) and is_whole else start + positions * step, dtype
-    )
-
-
-def _tri(N: Any, M: Any = None, k: Any = 0, dtype: Any = float) -> Tensor:
-    return _typed(_arange(N)[:, None] + k >= _arange(N if M is None else M), dtype)
-
-
-def _eye(N: Any, M: Any = None, k: Any = 0, dtype: Any = float) -> Tensor:
-    return _typed(_arange(N)[:, None] + k == _arange(N if M is None else M), dtype)
-
-
-def _array(object: Any, dtype: Any = None) -> Tensor:
-    if not isinstance(object, tuple | list):
-        return _typed(object, dtype)
-    return _typed(np.stack([_array(entry) for entry in object]), dtype)
+def _on_tensor(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda x, *others, **options: function(arrays.array(x), *others, **options)
 
 
 def _extremum(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -78,15 +46,16 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     max: _extremum(greatest),
     **{getattr(math, name): function for name, function in _REAL.items()},
     math.pow: lambda a, b: (a * 1.0) ** b,
-    np.arange: _arange,
-    np.array: _array,
-    np.asarray: _array,
-    np.eye: _eye,
-    np.full: _full,
-    np.ones: lambda shape, dtype=float: _full(shape, 1, dtype),
     np.prod: math.prod,
-    np.tri: _tri,
-    np.zeros: lambda shape, dtype=float: _full(shape, 0, dtype),
+    np.arange: arrays.arange,
+    np.array: arrays.array,
+    np.asarray: arrays.array,
+    np.eye: arrays.eye,
+    np.tri: arrays.tri,
+    np.full: arrays.full,
+    np.ones: lambda shape, dtype=float: arrays.full(shape, 1, dtype),
+    np.zeros: lambda shape, dtype=float: arrays.full(shape, 0, dtype),
+    **{function: _on_tensor(function) for function in (np.broadcast_to, np.repeat, np.tile)},
 }
 _ON_NUMBERS: dict[Any, Callable[..., Any]] = {
     **{getattr(np, name): function for name, function in _REAL.items()},
@@ -106,25 +75,32 @@ _ON_NUMBERS: dict[Any, Callable[..., Any]] = {
 
 def ufunc(function: np.ufunc, inputs: tuple[Any, ...]) -> Any:
     """`np.sqrt(n)` as an expression, and `array / n` as a tensor."""
-    if function in _ON_NUMBERS and all(np.isscalar(x) or type(x) in SYMBOLIC for x in inputs):
-        return _ON_NUMBERS[function](
-            *[x.item() if isinstance(x, np.generic) else x for x in inputs]
-        )
-    if any(isinstance(x, np.ndarray) for x in inputs):
-        return function(*[as_tensor(x) if isinstance(x, np.ndarray) else x for x in inputs])
-    return None
+    numbers = [x.item() if isinstance(x, np.float64 | np.integer) else x for x in inputs]
+    if function in _ON_NUMBERS and all(isinstance(x, int | float) for x in numbers):
+        return _ON_NUMBERS[function](*numbers)
+    return function(*map(arrays.array, inputs))
 
 
 def _holds_extent(value: Any) -> bool:
+    if isinstance(value, slice):
+        value = value.start, value.stop
     if isinstance(value, tuple | list):
         return any(map(_holds_extent, value))
     return any(isinstance(x.scope, StandInScope) for x in expressions_in(value))
 
 
+class _Table(np.ndarray):
+    """The stand-in for an array, such as one of positions, that is cut to a dynamic size."""
+
+    def __getitem__(self, index: Any) -> Any:
+        entries = index if isinstance(index, tuple) else (index,)
+        if any(isinstance(x, Tensor) or _holds_extent(x) for x in entries):
+            return arrays.array(np.asarray(self))[index]
+        return np.asarray(self)[index]
+
+
 def _stand_in(original: Any) -> Any:
-    """What takes the place of a function or a module. Any other object is its own."""
-    if original is np or original is math:
-        return _Module(original)
+    """What takes the place of a function. Any other object is its own."""
     if (function := next((f for each, f in _FUNCTIONS.items() if each is original), None)) is None:
         return original
 
@@ -139,15 +115,17 @@ def _stand_in(original: Any) -> Any:
 
 
 class _Module:
-    def __init__(self, module: ModuleType) -> None:
-        self._module = module
+    """The stand-in for `math` or NumPy."""
+
+    def __init__(self, module: ModuleType, types: Namespace) -> None:
+        self._module, self._types = module, types
 
     def __getattr__(self, name: str) -> Any:
-        return _stand_in(getattr(self._module, name))
+        return self._types.get(name) or _stand_in(getattr(self._module, name))
 
 
 class _Conversion(type):
-    """The class of the stand-ins for `int` and `float`, which also serve as types and dtypes."""
+    """The class of the stand-ins for `int` and its kin, which also serve as types and dtypes."""
 
     original: type
     convert: Callable[[Any], Any]
@@ -175,18 +153,32 @@ def _conversion(kind: type, convert: Callable[[Any], Any]) -> type:
     return _Conversion(kind.__name__, (kind,), attributes)
 
 
-_CONVERSIONS = {"int": _conversion(int, math.trunc), "float": _conversion(float, lambda x: x * 1.0)}
+_BUILT_IN_TYPES = {
+    "int": _conversion(int, math.trunc),
+    "float": _conversion(float, lambda x: x * 1.0),
+}
+_NUMPY_TYPES = {
+    kind.__name__: _conversion(kind, functools.partial(arrays.array, dtype=kind))
+    for kind in (np.float32, np.float64, np.int32, np.int64)
+}
 
 
-def _tests_identity(frame: FrameType, name: str) -> bool:
-    """Whether the module may say `type(x) is int`, to which no stand-in can give the answer."""
+def _types(stand_ins: Namespace, frame: FrameType) -> Namespace:
+    """Those that `frame` uses, unless its module may say `kind is int`, which they would fail."""
     source = "".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals))
-    return not source or bool(re.search(rf"\bis\s+(not\s+)?{name}\b|\b{name}\s+is\b", source))
+    return {
+        name: stand_in
+        for name, stand_in in stand_ins.items()
+        if name in frame.f_code.co_names
+        and name not in frame.f_globals
+        and source
+        and not re.search(rf"\bis\s+(not\s+)?(\w+\.)?{name}\b|\b{name}\s+is\b", source)
+    }
 
 
-def _functions(namespace: Namespace, names: Iterable[str]) -> Namespace:
-    originals = {name: namespace.get(name, getattr(builtins, name, None)) for name in names}
-    return {name: new for name, x in originals.items() if (new := _stand_in(x)) is not x}
+def _tables(namespace: Namespace, frame: FrameType) -> Namespace:
+    used = {name: namespace.get(name) for name in frame.f_code.co_names}
+    return {name: x.view(_Table) for name, x in used.items() if type(x) is np.ndarray}
 
 
 _lock = threading.RLock()
@@ -196,32 +188,46 @@ class StandIns:
     """Those that the traces of one model have been found to need."""
 
     def __init__(self) -> None:
-        self._modules: dict[int, tuple[Namespace, Namespace]] = {}
+        self._places: dict[int, tuple[Namespace, Namespace]] = {}
+        """The variables of modules and objects, each with the stand-ins for some."""
+        self._numpy_types: dict[int, Namespace] = {}
         self.has_grown = False
         """Whether there are more than were last installed."""
 
+    def __bool__(self) -> bool:
+        return bool(self._places)
+
     def note(self, frame: FrameType) -> None:
-        """`frame` caused a guard. If it uses what has a stand-in, its module gets them."""
-        namespace, names = frame.f_globals, frame.f_code.co_names
-        wanted = {
-            name: stand_in
-            for name, stand_in in _CONVERSIONS.items()
-            if name in names and name not in namespace and not _tests_identity(frame, name)
-        }
-        if wanted or _functions(namespace, names):
-            chosen = self._modules.setdefault(id(namespace), (namespace, {}))[1]
-            wanted |= _functions(namespace, [*namespace, "len", "min", "max"])
+        """`frame` caused a guard, so what it uses gets a stand-in if it has one."""
+        names, wanted = frame.f_globals, _types(_BUILT_IN_TYPES, frame)
+        types = self._numpy_types.setdefault(id(names), {})
+        count = len(types)
+        types |= _types(_NUMPY_TYPES, frame)
+        for name in frame.f_code.co_names:
+            original = names.get(name, getattr(builtins, name, None))
+            if original is np or original is math:
+                wanted[name] = _Module(original, types if original is np else {})
+            elif (stand_in := _stand_in(original)) is not original:
+                wanted[name] = stand_in
+        self.has_grown |= len(types) > count
+        self._add(names, wanted | _tables(names, frame))
+        if isinstance(attributes := getattr(frame.f_locals.get("self"), "__dict__", None), dict):
+            self._add(attributes, _tables(attributes, frame))
+
+    def _add(self, namespace: Namespace, wanted: Namespace) -> None:
+        if wanted:
+            chosen = self._places.setdefault(id(namespace), (namespace, {}))[1]
             self.has_grown |= not wanted.keys() <= chosen.keys()
-            chosen.update(wanted)
+            chosen.update(wanted | chosen)
 
     def serves(self, frame: FrameType) -> bool:
-        return id(frame.f_globals) in self._modules
+        return id(frame.f_globals) in self._places
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         self.has_grown = False
         with _lock, contextlib.ExitStack() as stack:  # or one export could restore another's
-            for namespace, chosen in self._modules.values():
+            for namespace, chosen in self._places.values():
                 for name, stand_in in chosen.items():
                     if name in namespace:
                         stack.callback(namespace.__setitem__, name, namespace[name])
