@@ -19,6 +19,17 @@ class Counting(nn.Cell):
         return total / (state["steps"] + 1), {"total": total, "steps": state["steps"] + 1}
 
 
+class Centring(nn.Cell):
+    """Its rows meet, so what it reads for those that have ended matters."""
+
+    def initial_state(self, batch):
+        return np.zeros((batch, 3))
+
+    def forward(self, pair):
+        x, state = pair
+        return x - x.mean(0), state + x.max(0)
+
+
 def ragged(normal, lengths, time, time_major=False):
     lengths = np.array(lengths)
     x = np.where(
@@ -35,8 +46,9 @@ def ragged(normal, lengths, time, time_major=False):
         nn.RNN(nn.DropoutWrapper(nn.GRUCell(4, reset_after=False), input_p=0.5, state_p=0.5)),
         nn.Bidirectional(nn.LSTMCell(2), nn.GRUCell(3)),
         nn.RNN(Counting()),
+        nn.RNN(Centring()),
     ],
-    ids=["reverse", "time major", "dropout", "bidirectional", "custom"],
+    ids=["reverse", "time major", "dropout", "bidirectional", "custom", "mixing"],
 )
 def test_cells(layer, exported, normal):
     def batch(lengths, time):

@@ -128,6 +128,9 @@ def _scan(
     body = recurrence.fitted(sequences, state, captured)
     results = [*body.updates, *body.outputs]
     if live:
+        # Padding is read as zeros, which shows in a step that mixes rows.
+        masked = {x: where(widened(live[0], x.ndim), x, constant(0, x.dtype)) for x in body.steps}
+        results = substitute(results, masked)
         idle = [*body.carries, *(constant(0, y.dtype) for y in body.outputs)]
         pairs = zip(results, idle, strict=True)
         results = [where(widened(live[0], y.ndim), y, otherwise) for y, otherwise in pairs]

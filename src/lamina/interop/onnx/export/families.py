@@ -15,6 +15,7 @@ from lamina.interop.onnx.export.guards import Guards, Neighbour, Point, Site
 from lamina.interop.onnx.export.stand_ins import StandIns
 from lamina.ir import dtypes
 from lamina.ir.extents import same
+from lamina.ir.extents.binding import Evaluation
 from lamina.ir.graph import Graph
 
 MOST_FAMILIES = 48
@@ -86,8 +87,15 @@ class Search:
             for name in draft.outputs.values():
                 if not any(same(n, guards.extents[axis]) for n in draft.specs[name].shape):
                     return False
-        graph = self._example.resized({list(self._axes.values())[axis]: 0})
-        return graph is None or not any(y.size for y in graph.outputs)
+        guards, draft = self._families[0]
+        point = guards.moved(axis, 0)
+        graph = self._example.resized(dict(zip(self._axes.values(), point, strict=True)))
+        shapes = tuple([draft.specs[name].shape for name in draft.outputs.values()])
+        with contextlib.suppress(ArithmeticError, ValueError):
+            return bool(
+                graph and Evaluation(guards, point)(shapes) == tuple(y.shape for y in graph.outputs)
+            )
+        return False
 
     def _explore(self) -> None:
         for point in self._example.starts(list(self._axes.values())):

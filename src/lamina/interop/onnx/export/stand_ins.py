@@ -1,8 +1,8 @@
 """Keeping extents symbolic through `len`, `int`, `math` and NumPy, which would pin them.
 
-While a model is exported, a module whose traced code pinned an extent with one of these functions
-has it replaced. Given an extent, the stand-in makes an expression or a traced tensor. Given
-anything else, it is the original.
+While a model is exported, traced code that pinned an extent has these functions, and the arrays
+that it slices, replaced. Given an extent, a stand-in makes an expression or a traced tensor. Given
+anything else, it acts as the original.
 """
 
 import builtins
