@@ -20,6 +20,7 @@ from tests.planning import plans_made
 
 from . import settings
 from .graphs import RandomModel
+from .moves import padded_batch
 
 TOLERANCE = 1e-4
 """Of an array's largest value."""
@@ -185,6 +186,10 @@ class Call:
     def judged(self, reference, found, rewritten):
         """An error is excused only if rounding as float32 does moves the reference as far."""
         expected = self.called(reference, "numpy")
+        if any(move is padded_batch for _, move, _ in reference.model.moves):
+            rewritten = found  # only compiled code skips padding
+            if expected.get("refused") and not found["refused"]:
+                return SENSITIVE
         for name in rewritten.keys() & expected.keys():
             if name.startswith("gradient"):  # a pass may spare a zero cotangent a NaN factor
                 expected[name] = np.where(np.isnan(expected[name]), rewritten[name], expected[name])
