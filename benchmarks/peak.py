@@ -10,7 +10,7 @@ from lamina.backends.cpu.builder.buffers import FIRST_ARRAY, Strided
 from lamina.backends.cpu.builder.calls import Builder
 from lamina.backends.cpu.codegen.control import Variable, loop
 from lamina.backends.cpu.codegen.language import fma
-from lamina.backends.cpu.execute.plan import Plan
+from lamina.backends.cpu.execute.plan import Plan, Preparations
 from lamina.backends.cpu.execute.template import Template
 from lamina.backends.cpu.execute.workspace import Workspace
 
@@ -30,7 +30,7 @@ def peak_flops() -> float:
     builder = Builder(target.current(), (), FIRST_ARRAY)
     memory = Strided.empty((64,), np.dtype(np.float32)).address
     builder.launch(multiply_add, "multiply-add", ITEMS, CHAINS * STEPS * ITEMS, memory=memory)
-    plan = Plan(Template(builder.entries, builder.slots, []), [], Workspace())
+    plan = Plan(Template(builder.entries, builder.slots, []), Preparations(), Workspace())
     seconds = min(median_seconds(plan) for _ in range(3))
     return 2 * builder.target.lanes * CHAINS * STEPS * ITEMS / seconds
 

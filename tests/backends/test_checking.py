@@ -23,7 +23,7 @@ spec, builder = Spec((3,), np.dtype("f")), calls.Builder(target.current(), [], 4
 x, y = (buffers.Strided.over(buffers.Buffer(12, slot), *spec).address for slot in (2, 3))
 builder.launch(stray, "", 1, 1, x=x, y=y, spare=buffers.Strided.empty(*spec).address)
 table = template.Template(builder.entries, 4, [spec])
-print(plan.Plan(table, [], Workspace())(np.ones(3, "f"))[0][0])
+print(plan.Plan(table, plan.Preparations(), Workspace())(np.ones(3, "f"))[0][0])
 """
 CRASHED = (-signal.SIGSEGV, -getattr(signal, "SIGBUS", 0))
 

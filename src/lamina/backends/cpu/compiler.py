@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from lamina.backends.cpu import target
 from lamina.backends.cpu.codegen import jit
-from lamina.backends.cpu.execute.plan import Plan, Prepared
+from lamina.backends.cpu.execute.plan import Plan, Preparations
 from lamina.backends.cpu.execute.template import Template
 from lamina.backends.cpu.execute.workspace import Workspace
 from lamina.backends.cpu.lower.lowering import lower
@@ -28,7 +28,7 @@ class Compilation:
     workspace: Workspace
     fixed_extents: set[int]
     """The extents of the parameters. Kernels may compile these in."""
-    prepared: list[Prepared] = field(default_factory=list)
+    prepared: Preparations = field(default_factory=Preparations)
 
     def assemble(self, graph: Graph) -> Plan:
         """Fuse and lower a graph that has been through the passes."""
@@ -48,7 +48,8 @@ def _hoist(graph: Graph, unit: Compilation) -> Graph:
         own = Compilation(unit.target, Workspace(), unit.fixed_extents)
         return own.assemble(materialize_parts(part))
 
-    graph, unit.prepared = hoist(graph, unit.workspace, assemble)
+    graph, prepared = hoist(graph, unit.workspace, assemble)
+    unit.prepared = Preparations(prepared)
     return graph
 
 

@@ -79,14 +79,15 @@ class _Layout(NamedTuple):
         """
         found = []
         for kinds in self.bins:
-            size = max([rooms[kind] for kind in kinds])
-            found += [start + ((size - rooms[kind]) // 2 & -ALIGNMENT) for kind in kinds]
+            size = max(map(rooms.__getitem__, kinds))
+            for kind in kinds:
+                found.append(start + ((size - rooms[kind]) // 2 & -ALIGNMENT))
             start += size
         ends: list[int] = []
         for kind, below in self.stacked:
             found.append(max([ends[other] for other in below], default=start))
             ends.append(found[-1] + rooms[kind])
-        return max(ends, default=start), *[found[place] for place in self.places]
+        return max(ends, default=start), *map(found.__getitem__, self.places)
 
 
 class _Planner:

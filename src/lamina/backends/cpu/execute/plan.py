@@ -6,9 +6,8 @@ import ctypes
 import dataclasses
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from operator import attrgetter
 
 import numpy as np
 
@@ -31,7 +30,6 @@ from lamina.memory import GuardedLayout, allocate
 
 _writes = parameter.writes.data
 _NO_ACCESS = Access()
-_is_parallel = attrgetter("plan.is_parallel")
 
 
 class Prepared:
@@ -54,6 +52,22 @@ class Prepared:
                 self.plan._fill([self.memory], None)  # under the lock of the plan that needs it
                 self.plan.workspace.idle.clear()
                 self._versions = versions
+
+
+class Preparations(list[Prepared]):
+    """The prepared values that all plans of a family read."""
+
+    def __init__(self, values: Iterable[Prepared] = ()) -> None:
+        super().__init__(values)
+        self.is_parallel = any(each.plan.is_parallel for each in self)
+        self.writes_seen = -1
+        """The count of writes to parameters at which they were last found current."""
+
+    def refresh(self) -> None:
+        writes = _writes[0]
+        for prepared in self:
+            prepared.refresh()
+        self.writes_seen = writes
 
 
 @contextmanager
@@ -87,7 +101,7 @@ class Plan:
     def __init__(
         self,
         template: Template,
-        prepared: list[Prepared],
+        prepared: Preparations,
         workspace: Workspace,
         binding: Binding | None = None,
     ) -> None:
@@ -99,19 +113,18 @@ class Plan:
         memory.require(self.arena_bytes + results_bytes, "the results and working memory of a call")
         self._table, self.address = template.table(values)
         self.is_parallel = bool(self._table[Header.POOL])
-        self._wakes = self.is_parallel or any(map(_is_parallel, prepared))
+        self._wakes = self.is_parallel or prepared.is_parallel
         self.access = _NO_ACCESS
         """The parameters that it uses. Whoever knows the graph sets this."""
         self.counter: Plan | None = None
         """Counts the tokens that are needed. This plan has room for all."""
         self._end, self._size = len(self.entries), self.arena_bytes + SCRATCH_BYTES
         self._run = threads.entry_point()
-        self.writes_seen = -1
 
     def bound(self, binding: Binding) -> Plan:
         """The plan for another shape of the same family."""
         plan = Plan(self.template, self.prepared, self.workspace, binding)
-        plan.access, plan.writes_seen = self.access, self.writes_seen
+        plan.access = self.access
         return plan
 
     def __call__(self, *inputs: np.ndarray) -> list[np.ndarray]:
@@ -132,8 +145,8 @@ class Plan:
         self.access.run(self._fill, arrays, times)
 
     def _fill(self, arrays: list[np.ndarray], times: list[int] | None) -> None:
-        if self.writes_seen != _writes[0]:
-            self._refresh()
+        if self.prepared.writes_seen != _writes[0]:
+            self.prepared.refresh()
         if self.guarded:
             inputs = len(arrays) - len(self.results)
             with _guarded(self.guarded, arrays[:inputs], arrays[inputs:]) as (address, copies):
@@ -160,12 +173,6 @@ class Plan:
         times = [0] * len(self.entries)
         self.fill(arrays, times)
         return times
-
-    def _refresh(self) -> None:
-        writes = _writes[0]
-        for prepared in self.prepared:
-            prepared.refresh()
-        self.writes_seen = writes
 
     def _evaluate(self, entry: Entry, arena: int) -> None:
         def array(strided: Strided) -> np.ndarray:

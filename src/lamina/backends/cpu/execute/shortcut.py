@@ -235,7 +235,7 @@ def shortcut_for(
         return [*start, -1 if value is None else len(value), 0, 0, keys]
 
     arena, busy = plan.workspace.reserved(MOST_BYTES + SCRATCH_BYTES)
-    seen = plan.writes_seen
+    seen = plan.prepared.writes_seen
     header = {
         Header.PLAN: plan.address,
         Header.ARENA: arena.address,

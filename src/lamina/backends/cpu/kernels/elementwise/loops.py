@@ -239,6 +239,8 @@ def _tiling(
         return _Tiling(1, 1, 1, 1, 0, 0, 0.0)
     cycles = planes * rows * divide_up(columns, lanes) * cost
     items = plain_item_count(cycles)
+    if items == 1 and body == "map":  # the common case of a small plan, which must bind quickly
+        return _Tiling(rows, columns, 1, 1, planes, 1, cycles)
     budget = divide_up(size, items)
     if body == "transpose":
         width = min(columns, 4 * lanes)
