@@ -1,8 +1,9 @@
 """What a model compiles to, and where its time goes."""
 
 import statistics
+import traceback
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,12 +12,14 @@ import numpy as np
 from lamina import backends
 from lamina.backends.cpu.execute.plan import Plan
 from lamina.backends.families import Measuring
-from lamina.ir import dtypes
+from lamina.ir import dtypes, extents
 from lamina.ir.context import Mode, Origin, Phase
-from lamina.ir.extents import Scope
+from lamina.ir.extents import Scope, Symbolic
+from lamina.ir.extents.scope import Guard
 from lamina.ir.graph import Graph
 from lamina.ir.options import whole
 from lamina.ir.primitives.effects import Assign
+from lamina.ir.tensor import Tensor
 from lamina.nn import inputs, tracing
 from lamina.nn.gradients import forward_backward_graph
 from lamina.nn.layer import Layer, layers_of, require_layer
@@ -56,6 +59,8 @@ class Explanation:
     """Packed, folded and transformed copies of weights."""
     arena_bytes: int
     """All intermediate results of one call."""
+    pins: list[str]
+    """The lines that need an extent as a plain int, so that each new size is traced again."""
 
     def __repr__(self) -> str:
         sizes = {
@@ -65,7 +70,8 @@ class Explanation:
         }
         memory = ", ".join(f"{name} {size / 2**20:.2f} MiB" for name, size in sizes.items())
         lines = [f"{number:4}  {kernel}" for number, kernel in enumerate(self.kernels)]
-        return "\n".join([*lines, f"{len(self.kernels)} kernels; {memory}"])
+        pins = [f"Each new size is traced again because of {line}" for line in self.pins]
+        return "\n".join([*lines, f"{len(self.kernels)} kernels; {memory}", *pins])
 
 
 @dataclass(frozen=True, repr=False)
@@ -96,7 +102,8 @@ class Profile:
 
 def explain(model: Layer, x: Activity, backward: bool = False) -> Explanation:
     """The kernels, fusions and memory of `model` on inputs like `x`. Print the result."""
-    plan, _ = _compiled(model, x, backward)
+    pins: list[str] = []
+    plan, _ = _compiled(model, x, backward, pins)
     return Explanation(
         [
             Kernel(entry.description, entry.origins, plan.at(entry.flops) * plan.at(entry.repeats))
@@ -105,6 +112,7 @@ def explain(model: Layer, x: Activity, backward: bool = False) -> Explanation:
         sum(held.parameter.storage.nbytes for held in held_parameters(model).values()),
         sum(prepared.memory.nbytes for prepared in plan.prepared),
         plan.arena_bytes,
+        list(dict.fromkeys(pins)),
     )
 
 
@@ -144,7 +152,33 @@ def timed(plan: Plan, given: Sequence[np.ndarray], repeats: int) -> list[Kernel]
     ]
 
 
-def _compiled(model: Layer, x: Activity, backward: bool) -> tuple[Plan, list[np.ndarray]]:
+class _Watched(Scope):
+    """Adds to `pins` the user's line wherever a `forward` pins an extent."""
+
+    def __init__(self, pins: list[str]) -> None:
+        super().__init__()
+        self._pins = pins
+
+    def require(self, key: Hashable, guard: Guard) -> None:
+        super().require(key, guard)
+        if guard.relation != "==" or not tracing.active.get():
+            return
+        frames = list(traceback.walk_stack(None))
+        codes = [frame.f_code for frame, _ in frames]
+        if Symbolic.pin.__code__ in codes:
+            # Built-in layers pin only the extents that size their parameters.
+            callers = [
+                (frame, line)
+                for frame, line in frames[codes.index(Symbolic.pin.__code__) :]
+                if not frame.f_globals.get("__name__", "").startswith(("numpy", extents.__name__))
+                and frame.f_code is not Tensor.__len__.__code__
+            ]
+            self._pins += filter(None, [tracing.users_line(callers[:1])])
+
+
+def _compiled(
+    model: Layer, x: Activity, backward: bool, pins: list[str] | None = None
+) -> tuple[Plan, list[np.ndarray]]:
     """A plan that assigns no parameter, and the arrays to run it on."""
     leaves, structure = inputs.flatten(x)
     arrays = [dtypes.canonical_array(leaf) for leaf in leaves]
@@ -155,7 +189,7 @@ def _compiled(model: Layer, x: Activity, backward: bool) -> tuple[Plan, list[np.
         structure = Structure(dict, ("x", "y"), (structure, graph.output_structure))
 
     def make(is_symbolic: bool) -> tuple[Plan, list[np.ndarray]]:
-        with Scope() as scope:
+        with Scope() if pins is None or not is_symbolic else _Watched(pins) as scope:
             x = structure.fill(tracing.examples(scope, arrays, is_symbolic))
             if backward:
                 return _plan(forward_backward_graph(model, x["x"], x["y"], mode), scope, arrays)

@@ -132,3 +132,12 @@ def test_working_memory_follows_recent_calls(lengths):
     for length in lengths:
         model(normal(length, 2))
     assert sum(arena.size for arena in idle) < 8 << 20
+
+
+def test_explain_names_the_line_that_pins_an_extent():
+    def forward(x):
+        return x.reshape(len(x), -1)
+
+    (line,) = lm.explain(traced(forward) >> nn.Linear(2), normal(4, 3, 2)).pins
+    assert line == f"{__file__}, line {forward.__code__.co_firstlineno + 1}"
+    assert not lm.explain(nn.Flatten() >> nn.Linear(2), normal(4, 3, 2)).pins

@@ -6,10 +6,11 @@ import itertools
 import os
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -208,12 +209,17 @@ def tracing(root: BaseLayer, mode: Mode) -> Iterator[Trace]:
 
 def _name_users_line(error: LaminaError) -> None:
     inner = [*traceback.walk_tb(error.__traceback__)][::-1]
+    error.line = error.line or users_line(itertools.chain(inner, traceback.walk_stack(None)))
+
+
+def users_line(frames: Iterable[tuple[FrameType, int]]) -> str | None:
+    """The first of `frames` that is neither Lamina's nor NumPy's."""
     ours = (os.path.dirname(errors.__file__) + os.sep, os.path.dirname(np.__file__) + os.sep)
-    for frame, line in itertools.chain(inner, traceback.walk_stack(None)):
+    for frame, line in frames:
         path = frame.f_code.co_filename
         if not path.startswith(ours) and frame.f_globals.get("__name__") != "contextlib":
-            error.line = error.line or f"{path}, line {line}"
-            return
+            return f"{path}, line {line}"
+    return None
 
 
 def tensors_of(activity: Activity) -> Activity:
