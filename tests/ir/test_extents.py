@@ -26,6 +26,7 @@ STEPS = [
     lambda a, b: a + 1 if a == b else a - b,
     lambda a, b: a // 2 if a % 2 == 0 else b,
     lambda a, b: a * 2 if a * b == 12 else a,
+    lambda a, b: a if 2 * a * b == b * b + a * a else b,
     lambda a, b: b if a / 7 > 1.5 else a,
     lambda a, b: a + {3: 1}.get(b, 0) if a > 9 else a,
 ]

@@ -173,6 +173,48 @@ def test_one_plan_serves_each_of_evaluation_and_training(name):
     assert len(made) == 2
 
 
+@pytest.mark.parametrize(
+    "outputs, targets",
+    [
+        (lambda x: x, lambda x: x),
+        (lambda x: x[:, :-1], lambda x: x[:, 1:]),
+        (lambda x: x[:, ::2, ::2].repeat(2, 1).repeat(2, 2), lambda x: x),
+    ],
+)
+def test_flattened_outputs_and_targets_leave_their_extents_free(outputs, targets):
+    model = nn.Identity().map(lambda x: outputs(x[0]).ravel() * x[1].ravel())
+    random = np.random.default_rng(0)
+    with plans_made() as made:
+        for shape in [(8, 8, 8), (3, 6, 10), (5, 12, 4), (2, 14, 6)]:
+            x = random.standard_normal(shape, np.float32)
+            assert_close(model(x, targets(x)), outputs(x).ravel() * targets(x).ravel())
+    assert len(made) == 1
+    swapped = targets(x).transpose(2, 0, 1)  # the guess at which extents are equal is guarded
+    assert_close(model(x, swapped), outputs(x).ravel() * swapped.ravel())
+
+
+def test_arithmetic_on_an_extent_fails_where_python_would():
+    def scaled(x):
+        try:
+            return x * (1 / (x.shape[0] - 5))
+        except ZeroDivisionError:
+            return x
+
+    careful, careless = mapped(scaled)(), mapped(lambda x: x * (1 / (x.shape[0] - 5)))()
+    for model in (careful, careless):
+        assert model(np.ones(7)).tolist() == [0.5] * 7
+    assert careful(np.ones(5)).tolist() == [1] * 5
+    with pytest.raises(ZeroDivisionError) as caught:
+        careless(np.ones(5))
+    assert any(entry.name == "<lambda>" for entry in caught.traceback)
+
+
+def test_a_power_of_an_extent_is_a_float_where_python_s_is():
+    model = mapped(lambda x: x * 2 ** (x.shape[0] - 6))()
+    for length in (7, 4, 8, 5):
+        assert model(np.ones(length, np.int32)).tolist() == [2 ** (length - 6)] * length
+
+
 def test_a_last_smaller_batch_needs_no_plan_of_its_own():
     words = np.random.default_rng(0).integers(0, 500, (21, 5))
     model = nn.Embedding(500, 8).map(lambda x: x.mean(1)) >> nn.Dropout() >> nn.Linear(3)

@@ -85,10 +85,13 @@ class Binder:
         typical = (
             size_class(given) if self.scope.choices and self._guards is self.scope.guards else ()
         )
-        if (
-            self._classes.get(typical) is False
-            or (values := self._function(*given, *measured)) is None
-        ):
+        if self._classes.get(typical) is False:
+            return None
+        try:
+            values = self._function(*given, *measured)
+        except (ArithmeticError, TypeError, ValueError):
+            return None  # a trace raises it at the user's line, where it may be caught
+        if values is None:
             return None
         if typical not in self._classes:
             self._classes[typical] = self._choices_hold(Evaluation(self.scope, typical))

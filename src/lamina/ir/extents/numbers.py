@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterator
@@ -381,6 +382,8 @@ def _remainder(scope: Scope, p: Polynomial, q: Polynomial) -> Any:
 
 def _power(scope: Scope, p: Polynomial, q: Polynomial) -> Any:
     exponent = from_terms(scope, q)
+    if exponent < 0:  # this guards the result's type, which is a float only then
+        return None
     is_small = type(exponent) is int and 0 <= exponent <= 4
     return math.prod([from_terms(scope, p)] * exponent) if is_small else None
 
@@ -466,6 +469,25 @@ def _record(scope: Scope, p: Polynomial, relation: str) -> None:
         scope.require(key, Guard(from_terms(scope, varying), relation, -offset))
 
 
+def _matching_factors(p: Polynomial, atoms: list[Atom]) -> Polynomial | None:
+    """A guess at two factors in `p == 0` that stay equal, as their difference.
+
+    Flattened predictions and targets give `4 * (h // 2) * (w // 2) == rows * columns`, say.
+    """
+    for atom, symbol in itertools.permutations(atoms, 2):
+        if symbol.function or symbol.number in atom.sources or atom.value <= 0:
+            continue
+        ratio, rest = divmod(symbol.value, atom.value)
+        divides_all = not rest and all(  # each term has one of the two as a factor
+            (atom.number in monomial and c % ratio == 0) != (symbol.number in monomial)
+            for monomial, c in p
+        )
+        if divides_all:
+            multiple = polynomials.scaled(polynomials.variable(atom.number), ratio)
+            return polynomials.subtract(polynomials.variable(symbol.number), multiple)
+    return None
+
+
 def _equate(scope: Scope, p: Polynomial) -> None:
     """Require `p == 0`, and replace an atom so that later expressions are equal by their form."""
     if not p:
@@ -480,9 +502,11 @@ def _equate(scope: Scope, p: Polynomial) -> None:
     if (solution := polynomials.solved(p)) is None:
         if not scope.needs_equal_forms:
             return
-        # One at a time, and the last symbol first: it is often a width that never changes anyway.
         atoms = [scope.atoms[number] for number in polynomials.variables(p)]
-        _expression(scope, max(atoms, key=lambda x: (x.function is None, x.number))).pin()
+        if difference := _matching_factors(p, atoms):
+            _equate(scope, difference)
+        else:  # the last symbol first: it is often a width that never changes anyway
+            _expression(scope, max(atoms, key=lambda x: (x.function is None, x.number))).pin()
         _holds(from_terms(scope, p), "==", 0)
         return
     number, terms = solution
