@@ -1,10 +1,12 @@
 """A short seeded run, and proof that the fuzzer reaches everything and notices faults."""
 
+import numpy as np
 import pytest
 
 import lamina as lm
-from lamina import backends
-from lamina.ir.extents import Scope, present
+from lamina import backends, nn
+from lamina.backends.cpu import compiler
+from lamina.ir.extents import Scope, pinned, present
 from lamina.ir.graph import Primitive
 from lamina.ir.primitives.elementwise import FUNCTIONS, Elementwise
 from lamina.ir.recurrence.loops import Loop
@@ -76,3 +78,19 @@ def test_bits_that_depend_on_earlier_shapes_are_noticed():
     with settings.with_pass("recompute", nudged), pytest.raises(AssertionError, match="no other"):
         for structure in range(10):
             Trial(structure).run()
+
+
+def test_a_choice_for_a_size_class_survives_a_later_pin():
+    (select,) = (each.run for each in compiler.PASSES if each.name == "select")
+
+    def pinning(graph, unit):
+        graph = select(graph, unit)
+        pinned(graph.inputs[0].shape)
+        return graph
+
+    model, x = nn.Conv2d(8, 3, padding=1, groups=8), np.ones((2, 8, 5, 5), np.float32)
+    with settings.with_pass("select", pinning), settings.finely_cut():
+        found = lm.forward_backward(model, x, x)[2]["weight"]
+    np.testing.assert_array_equal(
+        found, lm.forward_backward(model, x, x, backend="numpy")[2]["weight"]
+    )

@@ -229,6 +229,7 @@ def distance(found, expected):
 def rounding(generator, attempt):
     """The reference with float32's errors: plain ones at first, and then random ones."""
     exact = NumpyInterpreter.convert_node
+    terms = {}  # for a matrix product, or a multiple of one, the total size of its terms
 
     def convert_node(self, node, inputs):
         operator, results = node.operator, exact(self, node, inputs)
@@ -239,6 +240,13 @@ def rounding(generator, attempt):
             size = abs(y) * (abs(y) != 1) if isinstance(operator, Elementwise | Cast) else 0
             if operator.name in (*SUMS, "Reduce", "SumPool", "Unpool", "ScatterAdd"):
                 size = abs(exact(self, node, [abs(x) for x in inputs])[0])
+                if operator.name == "Reduce" and function == "add" and node.inputs[0] in terms:
+                    # A kernel may sum in another order, as attention's gradient does.
+                    size = exact(self, node, [terms[node.inputs[0]]])[0]
+                if operator.name == "MatMul":
+                    terms[node.outputs[0]] = size
+            if operator == Elementwise("multiply") and node.inputs[0] in terms:
+                terms[node.outputs[0]] = terms[node.inputs[0]] * abs(inputs[1])
             if operator.name in SUMS and y.ndim == 4:  # Winograd also blurs a zero
                 size = size + np.mean(size, where=np.isfinite(size)) * (attempt % 2)
             y = y + np.nan_to_num(size, posinf=0) * generator.uniform(-2e-7, 2e-7, y.shape)

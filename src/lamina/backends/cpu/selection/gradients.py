@@ -1,5 +1,6 @@
 """Choosing the kernel for a convolution's weight gradient."""
 
+import math
 from typing import Any
 
 from lamina.backends.cpu.builder.calls import part_count
@@ -18,6 +19,8 @@ from lamina.ir.tensor import Tensor
 from lamina.rounding import divide_up
 
 READ_PER_WRITTEN = 8  # each part reads at least this many times the size of its partial gradient
+PRODUCTS_PER_CYCLE = 8  # of a depthwise gradient
+PIXELS_PER_PART = 32  # fewer would not repay writing and adding another of its partial gradients
 
 
 def weight_gradient(
@@ -25,10 +28,9 @@ def weight_gradient(
 ) -> Any:
     depth, outputs = x.shape[3] // groups, cotangent.shape[3]
     if depth == 1 and groups > 1:
-        x = repeated(x, outputs // groups)
-        return DepthwiseWeightGradient(windows, 1)(x, cotangent).sum(0)
+        return _depthwise_gradient(repeated(x, outputs // groups), cotangent, windows, 1)
     if groups_fit_vector(target, depth, outputs, groups):
-        return DepthwiseWeightGradient(windows, depth)(x, cotangent).sum(0)
+        return _depthwise_gradient(x, cotangent, windows, depth)
     if groups > 1:
         return direct_gradient(target, x, cotangent, windows, groups)
     # Grids of unequal size would be padded, and zero times a NaN would reach other taps.
@@ -41,6 +43,12 @@ def weight_gradient(
     if (run := _run_of_pixels(target, windows[1], *cotangent.shape[2:])) > 1:
         return _by_runs(target, x, cotangent, windows, run)
     return direct_gradient(target, x, cotangent, windows, 1)
+
+
+def _depthwise_gradient(x: Tensor, cotangent: Tensor, windows: Windows, group: int) -> Any:
+    cycles = cotangent.size * (windows[0].size * windows[1].size) / PRODUCTS_PER_CYCLE
+    parts = part_count(cycles, math.prod(cotangent.shape[:3]) // PIXELS_PER_PART)
+    return DepthwiseWeightGradient(windows, group, parts)(x, cotangent).sum(0)
 
 
 def _run_of_pixels(target: Target, window: Window, width: int, outputs: int) -> int:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lamina.backends.cpu.builder.buffers import Strided
-from lamina.backends.cpu.builder.calls import Builder, part_count
+from lamina.backends.cpu.builder.calls import Builder
 from lamina.backends.cpu.codegen.control import Variable, local, loop, tail_of, vectors, when
 from lamina.backends.cpu.codegen.language import (
     Index,
@@ -45,8 +45,6 @@ SUM, DEPTHWISE, MAXIMUM, UNPOOL = "sum pooling", "depthwise convolution", "max p
 TAP_SUM = "sum of taps"
 """col2im: each input pixel holds a partial sum for every tap, and each output adds its own."""
 OUTPUT_CYCLES = 6  # to start a vector of outputs and hand it to the epilogue
-PRODUCTS_PER_CYCLE = 8  # of the weight gradient, whose shape is inferred without a target
-PIXELS_PER_PART = 32  # fewer would not repay writing and adding another partial gradient
 
 
 class _Accumulators:
@@ -245,12 +243,11 @@ class DepthwiseWeightGradient(Native):
 
     windows: Windows
     group: int
+    parts: int
 
     def infer(self, x: Tensor, cotangent: Tensor) -> Spec:
-        sizes, pixels = [window.size for window in self.windows], math.prod(cotangent.shape[:3])
-        cycles = cotangent.size * math.prod(sizes) / PRODUCTS_PER_CYCLE
-        parts = part_count(cycles, pixels // PIXELS_PER_PART)
-        return Spec((parts, *sizes, self.group, x.shape[3]), x.dtype)
+        sizes = [window.size for window in self.windows]
+        return Spec((self.parts, *sizes, self.group, x.shape[3]), x.dtype)
 
     def lower(self, builder: Builder, x: Strided, cotangent: Strided, gradient: Strided) -> None:
         parts, outputs = gradient.shape[0], cotangent.shape[:3]
