@@ -109,6 +109,19 @@ def test_predictions_for_each_token_come_back_in_place(side):
     assert np.array_equal(found, encoding["input_ids"] * encoding["attention_mask"])
 
 
+def test_an_answer_s_position_needs_padding_on_the_right():
+    right, left = (tokenizer(side)(TEXTS, padding=True) for side in ("right", "left"))
+    for encoding in (right, left):
+        encoding["start_positions"] = [
+            ids.index(WORDS.index("[SEP]")) for ids in encoding.input_ids
+        ]
+    for x, _ in lm.LengthBatches(right, batch_size=4):
+        named = np.take_along_axis(x["input_ids"], x["start_positions"][:, None], 1)
+        assert (named == WORDS.index("[SEP]")).all()
+    with pytest.raises(ArgumentError, match="start_positions counts from the first column"):
+        lm.LengthBatches(left)
+
+
 def test_predict_takes_plain_sequences_too():
     sequences = [RANDOM.normal(size=(length, 3)) for length in (9, 1, 20, 4, 13, 2)]
     model = nn.RNN(nn.GRUCell(4))

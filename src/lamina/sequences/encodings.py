@@ -25,6 +25,8 @@ PER_TOKEN = {
 
 Shapes cannot tell which these are: a decoder's ids may be padded to the same length by chance.
 """
+COLUMNS = frozenset(["start_positions", "end_positions"])
+"""The fields that name a column of the ids."""
 
 
 class Encoding:
@@ -54,6 +56,11 @@ class Encoding:
         self.lengths = self._stops - self._starts
         before, after = self._starts > 0, (self._stops < widths) & (self.lengths > 0)
         self.left = side == "left" if side else bool(before.any() and not after.any())
+        if (self.left or before.any()) and (named := sorted(COLUMNS & set(fields))):
+            raise ArgumentError(
+                f"{named[0]} counts from the first column, but padding on the left moves the "
+                "tokens from batch to batch; tokenize with padding on the right"
+            )
 
         self._tokens = {}
         for key, rows in given.items():
