@@ -204,6 +204,7 @@ def test_arithmetic_on_an_extent_fails_where_python_would():
     for model in (careful, careless):
         assert model(np.ones(7)).tolist() == [0.5] * 7
     assert careful(np.ones(5)).tolist() == [1] * 5
+    assert careful(np.ones(9)).tolist() == [0.25] * 9
     with pytest.raises(ZeroDivisionError) as caught:
         careless(np.ones(5))
     assert any(entry.name == "<lambda>" for entry in caught.traceback)

@@ -323,7 +323,11 @@ def atoms_in(value: Any) -> Iterator[Atom]:
 
 def new_atom(scope: Scope, function: Any, arguments: Any, bounds: Bounds = UNBOUNDED) -> Any:
     if (atom := scope.interned.get(key := (function, identity(arguments)))) is None:
-        value = function(*mapped(arguments, operator.attrgetter("value")))
+        try:
+            value = function(*mapped(arguments, operator.attrgetter("value")))
+        except Exception:  # if the caller catches it, what follows holds for these values alone
+            mapped(arguments, Symbolic.pin)
+            raise
         inner = list(atoms_in(arguments))
         sources = frozenset([each.number for each in inner]).union(*[x.sources for x in inner])
         atom = Atom(len(scope.atoms), function, arguments, value, bounds, sources)
