@@ -39,10 +39,13 @@ FORWARDS = {
     "loop": (lambda x: sum(x[row] for row in range(x.shape[0])), 5),
     "numpy": (lambda x: x * np.arange(x.shape[0])[:, None], 5),
     "table": (lambda x: x * {6: 3}.get(x.shape[0], 1), 5),
+    "type": (lambda x: x * 2 if type(x.shape[0]) is int else x, 5),
+    "narrow": (lambda x: x * float(np.array([x.shape[0] * np.uint8(100)])[0]), 5),
     "arithmetic": (lambda x: x[: x.shape[0] // 2].reshape(-1) / x.shape[0] ** 0.5, 1),
 }
 
 
+@pytest.mark.filterwarnings("ignore:overflow")
 @pytest.mark.parametrize("name", FORWARDS)
 def test_a_forward_may_use_sizes_as_numbers(name):
     (forward, plans), model = FORWARDS[name], traced(FORWARDS[name][0])

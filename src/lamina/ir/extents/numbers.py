@@ -220,7 +220,8 @@ class Real(Opaque):
 
 
 SYMBOLIC = frozenset([Extent, Real, Opaque])
-_NUMBERS = (int, float, Symbolic, np.integer)
+_NUMBERS = (int, float, Symbolic, np.int64)
+"""NumPy's other types round or wrap in their own ways, so they pin."""
 
 
 def least(*numbers: Any) -> Any:

@@ -49,6 +49,8 @@ class Reads(NamedTuple):
     """Whether it may read attributes without naming them."""
     assigns: bool
     """Whether it assigns to anything that may outlive its call."""
+    tests_types: bool
+    """Whether it may ask `type(n) is int`, which unlike `isinstance` would tell an extent apart."""
 
 
 Listing = Sequence[dis.Instruction]
@@ -89,18 +91,23 @@ def reads(code: CodeType) -> Reads:
             probed |= {literal} if literal else set()
             is_reflective |= not literal
     assigns = any(each.opname in _STORES for each in listing)
+    # The low bit of the argument marks a global that is loaded to be called.
+    named = {(x.argval, (x.arg or 0) & 1) for x in listing if x.opname == "LOAD_GLOBAL"}
+    tests_types = ("type", 1) in named and not named.isdisjoint([("int", 0), ("float", 0)])
     for inner in (reads(each) for each in code.co_consts if isinstance(each, CodeType)):
         paths += inner.paths
         attributes |= inner.attributes
         probed |= inner.probed
         is_reflective |= inner.is_reflective
         assigns |= inner.assigns
+        tests_types |= inner.tests_types
     return Reads(
         tuple(dict.fromkeys(paths)),
         frozenset(attributes),
         frozenset(probed),
         is_reflective,
         assigns,
+        tests_types,
     )
 
 

@@ -221,6 +221,7 @@ class Programs:
         is_native = backend == "cpu" and not backends.debugging.get()
         constants = changing.Constants(self._changing, earlier and earlier.constants)
         with Scope() as scope:
+            is_symbolic = is_symbolic and not validity.tests_types
             example = structure.fill(tracing.examples(scope, arrays, is_symbolic))
             with context.setting(tracing.findings, found), structural(False):
                 if validity.may_draw and earlier is None:

@@ -78,6 +78,8 @@ class Dependencies:
         self.generators: list[Any] = []
         self.may_assign = False
         """Whether some function may itself change what is guarded."""
+        self.tests_types = False
+        """Whether some function must get plain ints for extents."""
         self._packages: set[str] = set()
         self._attributes: dict[str, set[tuple[Step, ...]]] = {}
         """Each name that some function reads as an attribute, with the steps that come after."""
@@ -236,7 +238,8 @@ class Dependencies:
         if not self._is_new((id(function), id(receiver)), function, receiver):
             return
         code, namespace = self._watch(getattr, function, "__code__"), function.__globals__
-        paths, attributes, probed, is_reflective, assigns = bytecode.reads(code)
+        paths, attributes, probed, is_reflective, assigns, tests_types = bytecode.reads(code)
+        self.tests_types |= tests_types
         self.may_assign |= assigns
         self._is_reflective |= is_reflective
         self._probed |= probed

@@ -37,6 +37,7 @@ class Validity:
         found = Dependencies(roots)
         self._revisions, self._may_assign = found.revisions, found.may_assign
         self.may_draw, self.generators = found.may_draw, found.generators
+        self.tests_types = found.tests_types
         self._more, self._guards = more, [*found.guards.values(), *more]
         self.tests = [(guard.read, guard.expected) for guard in self._guards]
         """Functions and their results. With `Record.latest` unchanged, they are all to check."""
