@@ -175,6 +175,28 @@ def test_imports_agree_with_pytorch(make, computed):
     assert computed
 
 
+class Barred(nn.Layer):
+    """A constant bias of -inf can leave a query no keys but those that a finite number hides."""
+
+    def __init__(self, allowed):
+        self.allowed, self.linears = allowed, [nn.Linear(WIDTH) for _ in "qkv"]
+
+    def forward(self, given):
+        x, real = given
+        query, key, value = (linear(x)[:, None] for linear in self.linears)
+        bias = np.where(self.allowed(lm.ops.arange(x.shape[1])), 0, -np.inf).astype(np.float32)
+        scores = np.where(real[:, None, None] == 0, -1e30, query @ key.swapaxes(2, 3) + bias)
+        return (lm.ops.softmax(scores, -1) @ value)[:, 0, 0]
+
+
+@pytest.mark.parametrize("allowed", [lambda n: n < 2, lambda n: (n + n[:, None]) % 3 == 0])
+def test_a_constant_bias_may_hide_keys_too(allowed, computed):
+    model, x = Barred(allowed), batch(np.random.default_rng(0), (3, 5))[0]
+    given = x, np.array([[0, 0, 1, 0, 1], [1, 1, 1, 0, 0], [1, 0, 0, 0, 0]])
+    assert_close(model(given), model(given, backend="numpy"))
+    assert computed
+
+
 @pytest.mark.parametrize("count", [3, 4, 6])
 def test_spare_room_goes_to_the_first_of_the_other_tokens(count):
     flags = np.array([0, 1, 0, 0, 1, 1], bool)

@@ -127,21 +127,17 @@ class Demands:
             return False
         if spans and x.query.shape[1] != x.key.shape[1]:
             return False
-        if x.bias is not None and _reads_inputs(x.bias):
-            if x.bias.shape[1:3] != (1, 1):
-                return False
-            spans.append(x.bias)
-        return all(map(self._can_precede, [x.mask, *spans]))
+        if x.bias is not None and x.bias.shape[1:3] != (1, 1) and _reads_inputs(x.bias):
+            return False
+        return all(map(self._can_precede, [_seen(operator, x), *spans]))
 
     def blind(self, node: Node, live: Tensor) -> Tensor | None:
         """For each sample, whether a `live` query may see no key. It then averages all values."""
         assert isinstance(node.operator, Attention)
-        x, fill = node.operator.named(node.inputs), node.operator.hidden.fill
-        if fill == -math.inf:
+        if node.operator.hidden.fill == -math.inf:
             return None
-        seen: Tensor = x.mask
-        if x.bias is not None and _reads_inputs(x.bias):
-            seen = seen & (x.bias[:, 0, 0] > fill / 2)
+        x = node.operator.named(node.inputs)
+        seen = _seen(node.operator, x)
         if x.starts is None and x.ends is None:
             return ~seen.any(1, keepdims=True)
         own = Iota(x.mask.shape[1:])()  # it is enough that each query sees its own key
@@ -236,6 +232,14 @@ class Demands:
                 isinstance(node.operator, _CHEAP) for node in nodes
             )
         return self._is_cheap[mask]
+
+
+def _seen(operator: Attention, x: Operands) -> Tensor:
+    """The keys that `mask` shows, and that the bias, often a mask too, hides from no query."""
+    seen: Tensor = x.mask
+    if x.bias is not None:
+        seen = seen & (x.bias.min((1, 2)) > operator.hidden.fill / 2)
+    return seen
 
 
 def _keeps_zeros(node: Node) -> bool:
