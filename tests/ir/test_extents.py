@@ -57,6 +57,23 @@ def test_a_binding_is_what_the_program_computes_for_that_shape():
     assert reused > 1000
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda n: math.floor(2 ** (n - 5)),
+        lambda n: math.floor(greatest(2, 8.5 - n)),
+        lambda n: abs((n - 5) ** 0.5),
+        lambda n: 1 / (n - 3),
+    ],
+)
+def test_a_type_or_an_error_that_depends_on_the_size_is_never_missed(function):
+    with Scope() as scope:
+        binder = Binder(scope, [function(*symbols_for(scope, (7,)))])
+    assert binder([8])
+    for n in range(2, 10):
+        assert (binding := binder([n])) is None or binding.values == [function(n)]
+
+
 @pytest.fixture
 def scope():
     with Scope() as opened:

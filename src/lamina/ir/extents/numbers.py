@@ -355,10 +355,21 @@ def call(function: Callable[..., Any], *arguments: Any) -> Any:
     if function in _RULES and len(polynomial) == len(simple) == 2:
         result = _RULES[function](scope, *polynomial)
     if result is None:
-        result = new_atom(scope, function, simple)
+        result = _of_one_type(scope, function, simple)
     if first.scope is scope:
         scope.memo[key] = result, arguments  # which keeps their ids taken
     return result
+
+
+def _of_one_type(scope: Scope, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    """A new atom that has the same type at every size, since the algebra relies on that."""
+    if function in (min, max) and any(isinstance(x, float) for x in arguments):
+        arguments = tuple([x * 1.0 if isinstance(x, int) else x for x in arguments])
+    elif function is operator.pow:
+        base, exponent = arguments
+        if isinstance(base, int):  # `2 ** -1` is a float, and `(-1) ** 0.5` is complex
+            _holds(exponent if isinstance(exponent, int) else base, "<", 0)
+    return new_atom(scope, function, arguments)
 
 
 def _product(scope: Scope, p: Polynomial, q: Polynomial) -> Any:
