@@ -149,4 +149,4 @@ def test_one_trace_serves_all_batches_and_lengths():
         for sizes in itertools.product((2, 3), (2, 3, 5), (2, 3, 5)):
             x = inputs(*sizes)
             np.testing.assert_allclose(layer(x), layer(x, backend="numpy"), atol=1e-5)
-    assert len(made) == 1
+    assert len(made) == 2  # the layer's, and the one that counts the keys
