@@ -226,3 +226,42 @@ def test_a_shape_that_depends_on_values_is_refused(tmp_path, normal):
     model = lm.load_onnx(tmp_path / "tile.onnx")
     with pytest.raises(lm.errors.ConversionError, match="depends on the values"):
         lm.export_onnx(model, tmp_path / "out.onnx", normal(3), np.array([2]))
+
+
+class Growing(nn.Layer):
+    def __init__(self):
+        self.room, self.table = 100, TABLE[:100]
+
+    def forward(self, x):
+        if self.room < len(TABLE) and x.shape[1] > self.room:
+            self.room, self.table = len(TABLE), TABLE.copy()
+        return x + self.table[: x.shape[1]]
+
+
+def test_a_table_that_the_model_replaces_stays_in_step_with_its_size(exported, normal):
+    file = exported(model := Growing(), normal(2, 3), dynamic_axes={"input": {1: "time"}})
+    assert type(model.table) is np.ndarray and len(model.table) == model.room
+    file.check(*(normal(2, length) for length in (3, 100, 101, 512)))
+
+
+def test_no_traced_tensor_gets_into_a_cache(exported, normal):
+    tables = {}
+
+    def forward(x):
+        if (length := x.shape[1]) not in tables:
+            tables[length] = np.arange(length, dtype=np.float32)
+        return x + tables[length]
+
+    with pytest.raises(lm.errors.ConversionError, match="plain number"):
+        exported(traced(forward), normal(2, 3), dynamic_axes={"input": {1: "time"}})
+    assert {type(table) for table in tables.values()} == {np.ndarray}
+
+
+def test_evenly_spaced_numbers(exported, normal):
+    def forward(x):
+        length = x.shape[1]
+        x = x @ np.identity(length) + np.linspace(0, 1, length, endpoint=False)
+        return x + np.linspace(-3, length, length) + np.linspace(-7, 9.5, length, dtype=int)
+
+    file = exported(traced(forward), normal(2, 3), dynamic_axes={"input": {1: "time"}})
+    file.check(*(normal(2, length) for length in LENGTHS))

@@ -10,7 +10,16 @@ from lamina.ir.dtypes import DOUBLE, FLOAT, canonical
 from lamina.ir.extents import as_extent, greatest, present, same
 from lamina.ir.functions.shapes import stack
 from lamina.ir.graph import Graph, Node, Primitive
-from lamina.ir.primitives.elementwise import FUNCTIONS, Cast, Domain, Elementwise, cast, narrowed
+from lamina.ir.primitives.elementwise import (
+    FUNCTIONS,
+    Cast,
+    Domain,
+    Elementwise,
+    apply,
+    cast,
+    narrowed,
+    where,
+)
 from lamina.ir.primitives.indexing import Gather
 from lamina.ir.primitives.leaves import Constant, Iota, Number, as_tensor, constant
 from lamina.ir.primitives.movement import Concatenate, Pad, View, broadcast
@@ -56,6 +65,17 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Te
     if not (is_whole and same((start, step), (0, 1))):
         positions = start + positions * (start + step - start)  # NumPy rounds the step so
     return _typed(positions, dtype)
+
+
+def linspace(
+    start: Any, stop: Any, num: Any = 50, endpoint: bool = True, *, dtype: Any = None
+) -> Tensor:
+    if not all(isinstance(end, int | float) for end in (start, stop)):
+        raise TypeError("the ends must be numbers")
+    positions, intervals = arange(num), greatest(num - bool(endpoint), 1)
+    values = positions * ((stop * 1.0 - start) / intervals) + start
+    values = where(positions == intervals, as_tensor(stop * 1.0), values)  # the end is exact
+    return _typed(apply("floor", values) if np.dtype(dtype).kind in "iu" else values, dtype)
 
 
 def tri(N: Any, M: Any = None, k: Any = 0, dtype: Any = float) -> Tensor:

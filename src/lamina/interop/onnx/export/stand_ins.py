@@ -13,14 +13,14 @@ import math
 import operator
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from lamina.interop.onnx.export import arrays
-from lamina.ir.extents import SYMBOLIC, Scope, greatest, least
+from lamina.ir.extents import SYMBOLIC, Scope, greatest, is_symbolic, least
 from lamina.ir.extents.numbers import call, expressions_in
 from lamina.ir.tensor import Tensor
 
@@ -50,7 +50,9 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.arange: arrays.arange,
     np.array: arrays.array,
     np.asarray: arrays.array,
+    np.linspace: arrays.linspace,
     np.eye: arrays.eye,
+    np.identity: lambda n, dtype=float: arrays.eye(n, dtype=dtype),
     np.tri: arrays.tri,
     np.full: arrays.full,
     np.ones: lambda shape, dtype=float: arrays.full(shape, 1, dtype),
@@ -86,7 +88,8 @@ def _holds_extent(value: Any) -> bool:
         value = value.start, value.stop
     if isinstance(value, tuple | list):
         return any(map(_holds_extent, value))
-    return any(isinstance(x.scope, StandInScope) for x in expressions_in(value))
+    # One that is pinned already may be the key of a cache, which must not get a traced tensor.
+    return any(isinstance(x.scope, StandInScope) and is_symbolic(x) for x in expressions_in(value))
 
 
 class _Table(np.ndarray):
@@ -176,8 +179,8 @@ def _types(stand_ins: Namespace, frame: FrameType) -> Namespace:
     }
 
 
-def _tables(namespace: Namespace, frame: FrameType) -> Namespace:
-    used = {name: namespace.get(name) for name in frame.f_code.co_names}
+def _tables(namespace: Namespace, names: Iterable[str]) -> Namespace:
+    used = {name: namespace.get(name) for name in names}
     return {name: x.view(_Table) for name, x in used.items() if type(x) is np.ndarray}
 
 
@@ -190,6 +193,8 @@ class StandIns:
     def __init__(self) -> None:
         self._places: dict[int, tuple[Namespace, Namespace]] = {}
         """The variables of modules and objects, each with the stand-ins for some."""
+        self._used: dict[int, tuple[Namespace, set[str]]] = {}
+        """Likewise, each with the names that the code with stand-ins mentions."""
         self._numpy_types: dict[int, Namespace] = {}
         self.has_grown = False
         """Whether there are more than were last installed."""
@@ -210,12 +215,13 @@ class StandIns:
             elif (stand_in := _stand_in(original)) is not original:
                 wanted[name] = stand_in
         self.has_grown |= len(types) > count
-        self._add(names, wanted | _tables(names, frame))
+        self._add(names, wanted, frame)
         if isinstance(attributes := getattr(frame.f_locals.get("self"), "__dict__", None), dict):
-            self._add(attributes, _tables(attributes, frame))
+            self._add(attributes, {}, frame)
 
-    def _add(self, namespace: Namespace, wanted: Namespace) -> None:
-        if wanted:
+    def _add(self, namespace: Namespace, wanted: Namespace, frame: FrameType) -> None:
+        self._used.setdefault(id(namespace), (namespace, set()))[1].update(frame.f_code.co_names)
+        if wanted := wanted | _tables(namespace, frame.f_code.co_names):
             chosen = self._places.setdefault(id(namespace), (namespace, {}))[1]
             self.has_grown |= not wanted.keys() <= chosen.keys()
             chosen.update(wanted | chosen)
@@ -227,11 +233,27 @@ class StandIns:
     def installed(self) -> Iterator[None]:
         self.has_grown = False
         with _lock, contextlib.ExitStack() as stack:  # or one export could restore another's
-            for namespace, chosen in self._places.values():
-                for name, stand_in in chosen.items():
-                    if name in namespace:
-                        stack.callback(namespace.__setitem__, name, namespace[name])
-                    else:
-                        stack.callback(namespace.pop, name)
-                    namespace[name] = stand_in
+            for key, (namespace, names) in self._used.items():
+                chosen = self._places.get(key, (namespace, {}))[1]
+                stack.enter_context(_replaced(namespace, chosen, names))
             yield
+
+
+@contextlib.contextmanager
+def _replaced(namespace: Namespace, chosen: Namespace, names: set[str]) -> Iterator[None]:
+    """Put the `chosen` stand-ins among `names`, and leave no stand-in or traced tensor there."""
+    before = {name: namespace[name] for name in names if name in namespace}
+    placed = {name: x for name, x in chosen.items() if not isinstance(x, _Table)}
+    placed |= _tables(namespace, chosen.keys() - placed.keys())  # the model may have new arrays
+    namespace.update(placed)
+    try:
+        yield
+    finally:
+        new = {n: x for n in names if (x := namespace.get(n)) is not placed.get(n, before.get(n))}
+        # What the model assigned is undone as a whole, since a table may have its size beside it.
+        is_spoilt = any(isinstance(x, Tensor | _Table) for x in new.values())
+        for name in placed.keys() | new.keys() if is_spoilt else placed.keys() - new.keys():
+            if name in before:
+                namespace[name] = before[name]
+            else:
+                namespace.pop(name, None)
