@@ -68,7 +68,10 @@ class Binder:
     """
 
     def __init__(self, scope: Scope, wanted: Sequence[Any], is_guarded: bool = True) -> None:
-        self.scope, self._wanted = scope, wanted
+        self.scope = scope
+        self._wanted = [
+            x.pin() if type(x) in SYMBOLIC and x.scope is not scope else x for x in wanted
+        ]
         self._guards = scope.guards if is_guarded else {}
         self._classes = {size_class(scope.given): True, (): True}
 

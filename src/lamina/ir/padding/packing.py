@@ -1,5 +1,6 @@
 """The pass that runs nodes on packed tokens, and moves tensors between the two forms."""
 
+import itertools
 import math
 from collections.abc import Iterable
 
@@ -58,7 +59,7 @@ def _packed(graph: Graph, batch: int, length: int) -> Graph:
         if (packing := packings.get(node)) is None:
             return None
         if isinstance(operator := node.operator, Attention):
-            given = operator.named(inputs)._replace(wanted=packing.live)
+            given = operator.named(inputs)._replace(wanted=packing.picked)
             return operator.of(given).node.result
         y, layout = node.outputs[0], tokens.layouts[node.outputs[0]]
         reads = zip(node.inputs, inputs, demands.packed[node][1], strict=True)
@@ -82,8 +83,10 @@ def _packings(tokens: Tokens, demands: Demands) -> dict[Node, "_Packing"]:
     packings: dict[Node, _Packing] = {}
     if _has_products(few):
         demand = _merged(few.values())
-        count = tokens.batch * sum(term.span.length for term in demand.values() if term.span)
-        if count < tokens.batch * tokens.length:
+        spans = [term.span for term in demand.values() if term.span]
+        count = tokens.batch * sum(span.length for span in spans)
+        pairs = itertools.combinations(spans, 2)
+        if all(a.stop <= b.start or b.stop <= a.start for a, b in pairs):
             packings = dict.fromkeys(few, _Packing(tokens, union(demand), count))
     others = {node: demand for node, demand in needs.items() if node not in packings}
     # A lone sample is seldom padded, and packing only its keys and values would gain little.
@@ -115,8 +118,10 @@ class _Packing:
     def __init__(
         self, tokens: Tokens, live: Tensor, count: int, measure: int | None = None
     ) -> None:
-        self.live, self._tokens, self._count = live, tokens, count
+        self._tokens, self._count = tokens, count
         self._sources, self._places = Compact(count, measure)(live.ravel())
+        self.picked = reshape(self._places >= 0, tokens.extents)
+        """With any that only fill the room. Left as zeros, they could put NaN in a gradient."""
 
     def operator(self, operator: Operator, layout: Layout) -> Operator:
         """`operator` on packed tokens, where its result has `layout`."""

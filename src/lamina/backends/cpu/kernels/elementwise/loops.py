@@ -363,7 +363,7 @@ def _launch(
 def _limit(axes: list[_Axis], sink: Strided) -> Any:
     if sink.live is None:
         return None
-    spans = [abs(present(axis.strides[-1])) * (axis.extent != 1) for axis in axes]
+    spans = [abs(present(axis.strides[-1] * axis.extent)) * (axis.extent != 1) for axis in axes]
     outermost = spans.index(max(spans))
     return outermost, *sink.live.limit(axes[outermost].extent)
 
