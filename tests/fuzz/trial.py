@@ -24,6 +24,8 @@ from .moves import padded_batch
 
 TOLERANCE = 1e-4
 """Of an array's largest value."""
+NEAR_OVERFLOW = 1e36
+"""On the way to a result this large, a partial sum or a transform may overflow float32."""
 RATE = 0.5
 AGREED, SENSITIVE = "agreed", "sensitive to rounding"
 REUSED = "reused a plan"
@@ -197,6 +199,7 @@ class Call:
         errors = {name: error for name, error in errors.items() if error > TOLERANCE}
         if not errors:
             return AGREED
+        errors = {name: e for name, e in errors.items() if largest(expected[name]) < NEAR_OVERFLOW}
         for attempt in range(24):
             with rounding(self.generator, attempt):
                 shaken = self.called(reference, "numpy")
@@ -215,6 +218,10 @@ def assert_same_bits(found, other, how):
         assert name in other and array.tobytes() == other[name].tobytes(), f"{name} differs {how}"
 
 
+def largest(array):
+    return np.abs(array[np.isfinite(array)]).max(initial=0)
+
+
 def distance(found, expected):
     """The largest error as a share of the largest value. NaN and infinities must be in place."""
     if found is None or found.shape != expected.shape:
@@ -223,7 +230,7 @@ def distance(found, expected):
     if not np.array_equal(np.isfinite(found), finite):
         return np.inf
     error = np.abs(found[finite] - expected[finite]).max(initial=0)
-    return error / max(np.abs(expected[finite]).max(initial=0), 1e-30)
+    return error / max(largest(expected), 1e-30)
 
 
 def rounding(generator, attempt):
