@@ -96,6 +96,16 @@ def test_only_live_tokens_are_computed_and_one_plan_serves_all_counts(computed):
     assert len(made) == 2  # the model's, and the one that counts
 
 
+def test_work_on_the_mask_itself_asks_for_no_tokens(computed):
+    def head(y, real):  # as Hugging Face's models read their masks
+        flags = (real != 0).ravel()[lm.ops.arange(real.size)]
+        return HEADS["mean"](y, real) + flags.sum()
+
+    x, real = batch(np.random.default_rng(0), (3, 7))
+    Encoder(head)((x, real))
+    assert computed == [real.sum()]
+
+
 def test_after_the_last_attention_a_classifier_computes_one_token_a_sample(computed):
     x, real = batch(np.random.default_rng(0), (6, 20))
     Encoder(HEADS["first"])((x, real))

@@ -88,7 +88,9 @@ def _packings(tokens: Tokens, demands: Demands) -> dict[Node, "_Packing"]:
         pairs = itertools.combinations(spans, 2)
         if all(a.stop <= b.start or b.stop <= a.start for a, b in pairs):
             packings = dict.fromkeys(few, _Packing(tokens, union(demand), count))
-    others = {node: demand for node, demand in needs.items() if node not in packings}
+    # Work that feeds no product, such as on the masks themselves, must not ask for more tokens.
+    heavy = _merged(d for n, d in needs.items() if isinstance(n.operator, MatMul | Attention))
+    others = {n: d for n, d in needs.items() if n not in packings and d.keys() <= heavy.keys()}
     # A lone sample is seldom padded, and packing only its keys and values would gain little.
     is_worth = _has_products(others) and (
         tokens.batch != 1 or not demands.queries.keys() <= few.keys()

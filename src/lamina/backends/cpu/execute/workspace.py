@@ -57,4 +57,6 @@ class Workspace:
                 return arena
             self.idle.clear()  # those of other callers are as old
         del arena
-        return Arena(size)
+        return Arena(
+            size + min(size // 4, SPARE_BYTES)
+        )  # or rising sizes would each need a new one
