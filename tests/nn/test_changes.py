@@ -676,7 +676,8 @@ def test_an_option_of_an_encoder_layer_acts(option, value):
     before = layer(x)
     twin = nn.TransformerEncoderLayer(**options | {option: value})
     setattr(layer, option, value)
-    np.testing.assert_array_equal(layer(x), twin.load_state_dict(layer.state_dict())(x))
+    # A scale that has changed multiplies the queries and not the scores, which rounds otherwise.
+    np.testing.assert_allclose(layer(x), twin.load_state_dict(layer.state_dict())(x), atol=1e-5)
     assert not np.allclose(layer(x), before)
 
 
