@@ -112,6 +112,15 @@ def test_after_the_last_attention_a_classifier_computes_one_token_a_sample(compu
     assert sorted(computed) == [6, (real | (np.arange(20) == 0)).sum()]
 
 
+def test_a_tensor_without_elements_is_not_packed():
+    def head(y, real):
+        nothing = y[..., :0].reshape(*y.shape[:2], 0, 1)[..., 0]
+        return np.concatenate([y, nothing], 2)[:, 0]
+
+    model, x = Encoder(head), batch(np.random.default_rng(0), (3, 7))
+    assert_close(model(x), model(x, backend="numpy"))
+
+
 def test_padded_positions_that_are_returned_keep_their_values(computed):
     model, x = Encoder(lambda y, real: y), batch(np.random.default_rng(0), (3, 7))
     assert_close(model(x), model(x, backend="numpy"))

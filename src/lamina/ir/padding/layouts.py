@@ -45,7 +45,7 @@ class Tokens:
         self.layouts: dict[Tensor, Layout] = {}
         for node in graph.nodes:
             for y in node.outputs:
-                if layout := self._inherited(node, y) or self._evident(y.shape):
+                if y.size != 0 and (layout := self._inherited(node, y) or self._evident(y.shape)):
                     self.layouts[y] = layout
 
     def is_complete(self, layout: Layout) -> bool:
@@ -98,6 +98,8 @@ class Tokens:
         layouts = {self.layouts.get(y) for y in node.outputs}
         layout = layouts.pop()
         if layouts or layout is None or not node.inputs or isinstance(node.operator, Attention):
+            return None
+        if any(x.size == 0 for x in node.inputs):
             return None
         if isinstance(node.operator, Reshape):
             source = self._reshaped(layout, node.outputs[0].shape, node.inputs[0].shape)
