@@ -128,7 +128,8 @@ def publish_headline(lines: list[str]) -> None:
 def publish(section: str, text: str, page: Path = DOCS / "performance.md") -> None:
     """Replace what stands between the page's markers for `section`."""
     marked = re.compile(f"(?<=<!-- {section} -->\n).*?(?=<!-- end -->)", re.DOTALL)
-    page.write_text(marked.sub(lambda _: f"\n{text}\n\n", page.read_text("utf-8")), "utf-8")
+    # Just once: after an empty section, a second match would take the next section with it.
+    page.write_text(marked.sub(lambda _: f"\n{text}\n\n", page.read_text("utf-8"), 1), "utf-8")
 
 
 def draw(rows: list[Row]) -> None:
